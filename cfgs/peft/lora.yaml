@@ -1,0 +1,4 @@
+name: lora
+r: 16
+lora_alpha: 32
+target_modules: all-linear

@@ -1,0 +1,22 @@
+"""Fine-tune Hugging Face models on exactly the right tokens, without losing a run or wasting compute."""
+
+from collections.abc import Sequence
+
+from hftrain.errors import Interrupted, UserError
+from hftrain.result import RunResult
+
+__all__ = ["Interrupted", "RunResult", "UserError", "train"]
+__version__ = "0.1.0"
+
+
+def train(overrides: Sequence[str]) -> RunResult:
+    """Run what `hftrain OVERRIDES` runs. Raises UserError for exit code 2 and Interrupted for 75."""
+    from hftrain.config.compose import load_config
+    from hftrain.console import set_up_output
+
+    set_up_output()
+    config = load_config(overrides)
+
+    from hftrain.run import run
+
+    return run(config)

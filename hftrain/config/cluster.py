@@ -1,0 +1,5 @@
+from hftrain.config.section import Section
+
+
+class SlurmConfig(Section):
+    pass

@@ -1,0 +1,137 @@
+"""Compose the config with Hydra: defaults, method, adapter, the user's file, the recipe, then overrides."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException, MissingConfigException, OverrideParseException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from hftrain.config.paths import CONFIG_DIR
+from hftrain.config.schema import Config
+from hftrain.config.validate import validate
+from hftrain.errors import UserError, did_you_mean
+
+GROUPS = ("method", "peft", "recipe")
+
+
+def load_config(argv: Sequence[str]) -> Config:
+    """The checked config for `[FILE.yaml] key=value ...`."""
+    overrides = hydra_overrides(argv)
+    try:
+        with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
+            return from_composed(compose("config", overrides))
+    except OverrideParseException as error:
+        raise UserError(
+            f"Cannot read the override {error.override.lstrip('+')!r}. Write key=value, and put a value with "
+            """special characters in two kinds of quotes: 'key="some, text"'."""
+        ) from error
+    except MissingConfigException as error:
+        raise UserError(str(error).split("\n\nConfig search path")[0]) from error
+    except HydraException as error:
+        raise UserError(f"{error} {error.__cause__ or ''}".strip()) from error
+
+
+def from_composed(composed: DictConfig) -> Config:
+    try:
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise UserError(
+            f"{error.full_key}: {str(error).splitlines()[0]}. Set it, or write \\${{ for a literal ${{."
+        ) from error
+    return validate(values)
+
+
+def to_yaml(values: dict[str, Any]) -> str:
+    """YAML that composes back to these values: text that looks like an interpolation stays text."""
+
+    def escape(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: escape(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [escape(item) for item in value]
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+
+    return OmegaConf.to_yaml(escape(values))
+
+
+def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
+    """Register the defaults and the user's file with Hydra, and return overrides that need no `+`."""
+    words = list(argv)
+    from_file = _read_file(Path(words.pop(0))) if words and "=" not in words[0] and words[0][:1] != "~" else {}
+    overrides = [_rewrite(word, sweep) for word in words]
+    chosen = dict(word.split("=", 1) for word in overrides if word.split("=")[0] in GROUPS)
+    for group in GROUPS:
+        entry = from_file.get(group)
+        name = entry.get("name") if isinstance(entry, dict) else entry
+        replaced = name is not None and chosen.get(group, name) != name
+        if replaced or not isinstance(entry, dict):
+            from_file.pop(group, None)
+        if replaced and group == "method":
+            from_file.pop("trainer", None)
+        # A file may define a method of its own, under a name that no group has.
+        if name is not None and group not in chosen and (not isinstance(entry, dict) or name in choices(group)):
+            chosen[group] = name
+            overrides.insert(0, f"{group}={name}")
+    for group, names in chosen.items():
+        for name in str(names).split(","):
+            if name not in choices(group) and name != "null":
+                hint = did_you_mean(name, choices(group), f"{group}=")
+                raise UserError(f"Unknown {group} '{name}'.{hint} Choose from: {', '.join(choices(group))}.")
+    store = ConfigStore.instance()
+    store.store("hftrain_defaults", Config().to_dict())
+    store.store("hftrain_user_file", from_file)
+    return (
+        [*overrides, f"hydra.searchpath=['file://{Path('cfgs').absolute()}']"] if Path("cfgs").is_dir() else overrides
+    )
+
+
+def choices(group: str) -> list[str]:
+    """The group's options: hftrain's own, and those under `cfgs/` in the working directory."""
+    return sorted({path.stem for root in (CONFIG_DIR, Path("cfgs")) for path in (root / group).glob("*.yaml")})
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if path.suffix not in (".yaml", ".yml"):
+        raise UserError(f"'{path}' is not a command, a .yaml file or a key=value override. See hftrain --help.")
+    try:
+        values: Any = OmegaConf.to_container(OmegaConf.load(path))
+    except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise UserError(f"Cannot read the config file {path}: {error}") from error
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold keys and values, such as 'train_batch_size: 16'.")
+    return values
+
+
+def _rewrite(word: str, sweep: bool) -> str:
+    if word.startswith("~"):
+        return word
+    key, equals, value = word.partition("=")
+    if not equals:
+        raise UserError(f"'{word}' is not a key=value override. Only the first argument may be a .yaml file.")
+    if key.startswith(("hydra.", "hydra/", "+hydra", "++hydra")):
+        return word
+    key = key.lstrip("+")
+    if key in GROUPS:
+        return f"{key}={value}"
+    return f"++{key}={value if sweep or _is_hydra_value(value) else _quote(value)}"
+
+
+def _is_hydra_value(value: str) -> bool:
+    """False for prose, format strings and URLs, which Hydra's grammar would reject or take for a sweep."""
+    try:
+        parsed = OverridesParser.create().parse_override(f"key={value}")
+    except HydraException:
+        return value[:1] == "[" and value[-1:] == "]"  # A broken list should be reported, not taken for text.
+    return not parsed.is_sweep_override() or (" " not in value and "," in value)
+
+
+def _quote(value: str) -> str:
+    return QuotedString(value, Quote.single).with_quotes()

@@ -1,0 +1,64 @@
+"""Turn `_target_` entries into callables, with errors that name the key."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hydra._internal.utils import _locate  # get_object does the same, but also logs each failure.
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from hftrain.config.section import Target
+from hftrain.errors import UserError, did_you_mean
+
+
+def locate(path: str, key: str) -> Any:
+    """Import the object at a dotted path, which may be in the working directory."""
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return _locate(path)
+    except (ImportError, ValueError) as error:
+        cause = error.__cause__ or error
+        if isinstance(cause, UserError):
+            raise cause from None
+        raise UserError(
+            f"{key}: cannot import '{path}' ({cause}). Give the dotted path of something that is installed "
+            "or in the working directory."
+        ) from error
+
+
+def bind(entry: Target, key: str) -> Callable[..., Any]:
+    """The entry's target with its sibling keys bound. Nested `_target_` entries are built."""
+    function = locate(entry.target, f"{key}._target_")
+    if not callable(function):
+        raise UserError(f"{key}._target_: '{entry.target}' is not a function or class.")
+    _check_keywords(function, entry.options, key)
+    try:
+        return partial(function, **instantiate(entry.options, _convert_="all"))
+    except InstantiationException as error:
+        raise UserError(f"{key}: {error}") from error
+
+
+def accepts(function: Callable[..., Any], parameter: str) -> bool:
+    """Whether the function names this parameter."""
+    try:
+        return parameter in inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+
+
+def _check_keywords(function: Callable[..., Any], options: dict[str, Any], key: str) -> None:
+    try:
+        signature = inspect.signature(function)
+    except ValueError:
+        return
+    for name in options:
+        try:
+            signature.bind_partial(**{name: None})
+        except TypeError:
+            hint = did_you_mean(name, signature.parameters, f"{key}.")
+            raise UserError(f"{key}.{name} is not one of its target's parameters.{hint}") from None

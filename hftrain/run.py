@@ -1,0 +1,57 @@
+"""The whole story of a run: build, resume, train, export, push, hooks."""
+
+import gc
+from pathlib import Path
+
+from hftrain.build import Job, build_trainer, plan_job
+from hftrain.config.schema import Config
+from hftrain.console import is_main_process, log
+from hftrain.dry_run import debug_run, dry_run
+from hftrain.hooks import resolve_hooks
+from hftrain.publish.final import export_final, loading_hint
+from hftrain.publish.hub import check_write_access, push_final
+from hftrain.result import RunResult
+from hftrain.runs.lifecycle import Run, open_run
+
+
+def run(config: Config) -> RunResult:
+    # Everything that can be wrong with the config or the data fails here, before the weights are loaded.
+    hooks = resolve_hooks(config.hooks)
+    if config.hub.repo and not (config.dry_run or config.debug):
+        check_write_access(config.hub)
+    job = plan_job(config)
+    if config.dry_run:
+        return dry_run(job)
+    if config.debug:
+        return debug_run(job)
+
+    with open_run(config, job.args, job.data.fingerprint, job.data.summary) as current:
+        if current.needs_training:
+            _train(job, current)
+        result = RunResult(Path(config.output_dir), metrics=current.metrics, config=config.to_dict())
+        if not is_main_process():
+            return result
+        gc.collect()  # The export is reloaded to check it, so the trained model must be gone first.
+
+        if config.save_final_model:
+            current.once("export", lambda: export_final(current.final_checkpoint, result.output_dir, config))
+            result.model_dir = result.output_dir / "final"
+        if config.hub.repo:
+            result.hub_url = current.once(f"push:{config.hub.repo}", lambda: push_final(result.output_dir, config.hub))
+        for name, hook in hooks.items():
+            current.once(f"hook:{name}", lambda hook=hook: hook(result))
+        _say_goodbye(result)
+    return result
+
+
+def _train(job: Job, current: Run) -> None:
+    trainer = build_trainer(job, weights_from=current.weights_from)
+    current.train(trainer)
+
+
+def _say_goodbye(result: RunResult) -> None:
+    log.info("Finished. The run is in %s", result.output_dir)
+    if result.hub_url:
+        log.info("On the Hub: %s", result.hub_url)
+    if result.model_dir:
+        log.info("The model is in %s. Load it with:\n\n%s", result.model_dir, loading_hint(result.model_dir))
