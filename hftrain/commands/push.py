@@ -1,0 +1,52 @@
+"""hftrain push: upload a run's final model to the Hub."""
+
+import argparse
+from collections.abc import Sequence
+
+import yaml
+from omegaconf import OmegaConf
+from pydantic import ValidationError
+
+from hftrain.config.hub import HubConfig
+from hftrain.console import log
+from hftrain.errors import UserError, did_you_mean
+from hftrain.runs.folder import find_run, read_config
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="hftrain push",
+        description="Upload a run's final/ to the Hub: after a failed push, or to another repository.",
+        epilog="example:\n  hftrain push runs/a hub.repo=me/my-model",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("run", metavar="RUN", help="a finished run's folder")
+    parser.add_argument("overrides", nargs="*", metavar="hub.KEY=VALUE", help="changes to the run's own hub settings")
+    arguments = parser.parse_args(argv)
+
+    run_dir = find_run(arguments.run)
+    hub = _hub_config(read_config(run_dir).get("hub") or {}, arguments.overrides)
+    if not hub.repo:
+        raise UserError(f"This run has no hub.repo. Name one: hftrain push {arguments.run} hub.repo=OWNER/NAME")
+
+    from hftrain.publish.hub import push_final
+
+    log.info("On the Hub: %s", push_final(run_dir, hub))
+
+
+def _hub_config(saved: dict[str, object], overrides: Sequence[str]) -> HubConfig:
+    keys = [f"hub.{name}" for name in HubConfig.model_fields]
+    values = dict(saved)
+    for override in overrides:
+        key, equals, _ = override.lstrip("+").partition("=")
+        if key not in keys or not equals:
+            raise UserError(f"'{override}': push takes KEY=VALUE for {', '.join(keys)}.{did_you_mean(key, keys)}")
+        try:
+            values |= OmegaConf.to_container(OmegaConf.from_dotlist([override.lstrip("+")]).hub)  # type: ignore[arg-type]
+        except yaml.YAMLError as error:
+            raise UserError(f"Cannot read '{override}'. Write a list as hub.tags=[one,two].") from error
+    try:
+        return HubConfig.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise UserError(f"hub.{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from error

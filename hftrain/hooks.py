@@ -1,0 +1,106 @@
+"""Functions that run once after export and push: how they are found, and the ones that ship with hftrain."""
+
+import inspect
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from hftrain.config.section import Target
+from hftrain.config.targets import accepts, bind
+from hftrain.console import log
+from hftrain.errors import HftrainError, UserError, missing_extra
+from hftrain.result import RunResult
+
+
+def resolve_hooks(entries: dict[str, Target]) -> dict[str, Callable[[RunResult], Any]]:
+    """Import each hook and check its arguments, so that a mistake shows before training and not after."""
+    hooks: dict[str, Callable[[RunResult], Any]] = {}
+    for name, entry in entries.items():
+        function = bind(entry, f"hooks.{name}")
+        _check_arguments(function, f"hooks.{name}")
+        if getattr(function, "func", None) is lm_eval and not find_spec("lm_eval"):
+            raise missing_extra(f"hooks.{name}", "harness")
+        hooks[name] = partial(_call, name, function)
+    return hooks
+
+
+def run_command(result: RunResult, command: str | list[str]) -> None:
+    """Run a shell line, or a list of words without a shell. The run reaches it as HFTRAIN_* variables."""
+    variables = {
+        "HFTRAIN_OUTPUT_DIR": str(result.output_dir),
+        "HFTRAIN_MODEL_DIR": str(result.model_dir or ""),
+        "HFTRAIN_HUB_URL": result.hub_url or "",
+        "HFTRAIN_METRICS": json.dumps(result.metrics),
+    }
+    _run(command, variables)
+
+
+def delete_checkpoints(result: RunResult) -> None:
+    """Free disk space. The newest checkpoint stays, so that the run can go on, and so does the best."""
+    from hftrain.runs.checkpoints import newest_whole
+
+    if (newest := newest_whole(result.output_dir)) is None:
+        return
+    best = json.loads((newest / "trainer_state.json").read_text()).get("best_model_checkpoint")
+    for folder in sorted(result.output_dir.glob("checkpoint-*")):
+        if folder.name.removeprefix("checkpoint-").isdigit() and folder.name not in (
+            newest.name,
+            Path(best or "").name,
+        ):
+            # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
+            folder.rename(folder.with_name(f".deleting-{folder.name}"))
+            log.info("Deleting %s", folder)
+    for folder in result.output_dir.glob(".deleting-checkpoint-*"):
+        shutil.rmtree(folder)
+
+
+def lm_eval(result: RunResult, tasks: str | list[str], include_path: str | None = None, **options: Any) -> None:
+    """Score final/ with lm-evaluation-harness, into output_dir/lm_eval.json. Options go to its `simple_evaluate`."""
+    from hftrain.publish.harness import run_harness
+
+    if result.model_dir is None:
+        raise UserError("The lm_eval hook scores final/, so it needs save_final_model=true.")
+    run_harness(result, [tasks] if isinstance(tasks, str) else tasks, include_path, options)
+
+
+def _call(name: str, function: Callable[..., Any], result: RunResult) -> None:
+    log.info("Running the hook '%s'", name)
+    try:
+        function(result=result) if accepts(function, "result") else function()
+    except Exception:
+        log.error("The hook '%s' failed. The model is saved, and the same command runs only the hooks still due.", name)
+        raise
+
+
+def _check_arguments(function: Callable[..., Any], key: str) -> None:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # Some built-in functions have no signature.
+        return
+    for parameter in parameters:
+        optional = parameter.default is not parameter.empty or parameter.kind.name.startswith("VAR_")
+        if not optional and parameter.name != "result":
+            raise UserError(f"{key}.{parameter.name} is required. Only a parameter named 'result' is filled in.")
+
+
+def _run(command: str | list[str], variables: dict[str, str]) -> None:
+    words = ["/bin/sh", "-c", command] if isinstance(command, str) else [str(word) for word in command]
+    shown = command if isinstance(command, str) else shlex.join(words)
+    # Without these, a command that uses torch would try to join this run's process group.
+    of_the_launch = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "ACCELERATE_", "TORCHELASTIC_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(of_the_launch)}
+    sys.stdout.flush()
+    try:
+        status = subprocess.run(words, env=environment | variables, stdin=subprocess.DEVNULL).returncode
+    except OSError as error:
+        raise HftrainError(f"Cannot run {shown}: {error}") from error
+    if status:
+        raise HftrainError(f"The command exited with status {status}: {shown}")

@@ -1,0 +1,167 @@
+"""The model card. A push changes only its metadata, its results and the name in its snippet, so edits survive."""
+
+import re
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import yaml
+from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
+from huggingface_hub.errors import HfHubHTTPError
+
+import hftrain
+from hftrain.config.hub import HubConfig
+from hftrain.config.schema import Config
+from hftrain.console import log
+from hftrain.publish.privacy import is_hub_id, public_name
+from hftrain.publish.results import as_text, evaluation_results, table, training_results
+from hftrain.publish.usage import name_line, snippet
+from hftrain.runs.folder import read_state
+
+_TASKS = {"causal_lm": "text-generation", "sequence_classification": "text-classification", "masked_lm": "fill-mask"}
+_LICENSE_KEYS = ("license", "license_name", "license_link")
+_RESULTS = re.compile(r"(?<=<!-- results -->\n\n).*?(?=\n\n<!-- end of results -->)", re.DOTALL)
+_SNIPPET = re.compile(r"^(`{3,})python\n(.*?)\n\1$", re.DOTALL | re.MULTILINE)
+_NAME_LINE = re.compile(r'^name = ".*$', re.MULTILINE)
+
+_BODY = """\
+# {title}
+
+{summary}
+
+## Use
+
+{usage}
+
+## Results
+
+<!-- results -->
+
+{results}
+
+<!-- end of results -->
+{curve}
+## Training
+
+{facts}
+
+To repeat the run, put any local data and model beside `config.yaml`, which names them without their folders, and run:
+
+```sh
+hftrain config.yaml
+```
+
+<details><summary>config.yaml</summary>
+
+{config}
+
+</details>
+"""
+
+
+def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) -> None:
+    base = config.model.name or ""
+    is_adapter = (folder / "adapter_config.json").is_file()
+    shown_base = f"[{as_text(base)}](https://huggingface.co/{base})" if is_hub_id(base) else as_text(public_name(base))
+    subject = "A LoRA adapter for " if is_adapter else "A fine-tuned "
+    subject = f"The weights of {as_text(config.model.target)}" if config.model.target else subject + shown_base
+    results = training_results(folder, run_dir, step)
+    body = _BODY.format(
+        title=as_text((config.hub.repo or "").rpartition("/")[2] or run_dir.resolve().name),
+        summary=f"{subject}, trained with hftrain (method: {as_text(config.method.name)}).",
+        usage="In this folder:\n\n" + _fenced(snippet(folder, ".", config), "python"),
+        results=results,
+        curve="\n![The loss at each step](loss.svg)\n" if (folder / "loss.svg").is_file() else "",
+        facts=table(["", ""], _facts(read_state(run_dir), config, step)),
+        config=_fenced((folder / "config.yaml").read_text(encoding="utf-8").rstrip(), "yaml"),
+    )
+    header = _metadata(config, is_adapter).to_yaml()
+    (folder / "README.md").write_text(f"---\n{header}\n---\n\n{body}", encoding="utf-8")
+
+
+def card_for_hub(folder: Path, repo: str, hub: HubConfig) -> str:
+    """The folder's card as it should read in this repository."""
+    card = ModelCard.load(folder / "README.md")
+    card.data.tags = list(dict.fromkeys([*(card.data.tags or []), *hub.tags]))
+    if hub.license and hub.license != card.data.license:
+        card.data.license, card.data.license_name, card.data.license_link = hub.license, None, None
+    line = name_line(repo)
+    if "load_model(model, " in card.text or "torch.load(" in card.text:  # A plain module needs its files on disk.
+        line = f'from huggingface_hub import snapshot_download\nname = snapshot_download("{repo}")'
+    card.text = _NAME_LINE.sub(lambda _: line, card.text, count=1).replace("In this folder:\n\n", "", 1)
+    if results := evaluation_results(folder.parent, hub.card_samples):
+        card.text = _RESULTS.sub(lambda _: results, card.text, count=1)
+    elif hub.card_samples:
+        log.warning("hub.card_samples: there are no samples yet. Run 'hftrain evaluate RUN', then 'hftrain push RUN'.")
+    return card.content
+
+
+def read_snippet(folder: Path, name: str) -> str:
+    """The card's snippet, for a user who reaches the model as `name`."""
+    card = folder / "README.md"
+    found = _SNIPPET.search(card.read_text(encoding="utf-8")) if card.is_file() else None
+    return _NAME_LINE.sub(lambda _: name_line(name), found[2], count=1) if found else ""
+
+
+def _metadata(config: Config, is_adapter: bool) -> ModelCardData:
+    values: dict[str, Any] = {"tags": list(dict.fromkeys(["hftrain", config.method.name, *config.hub.tags]))}
+    if not config.model.target:
+        values |= {
+            "library_name": "peft" if is_adapter else "transformers",
+            "pipeline_tag": _TASKS[config.method.model],
+        }
+    if config.model.name and is_hub_id(config.model.name):
+        values |= {"base_model": config.model.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
+    if datasets := [source for source in _sources(config) if is_hub_id(source)]:
+        values["datasets"] = datasets
+    return ModelCardData(**values | ({"license": config.hub.license} if config.hub.license else _base_license(config)))
+
+
+def _sources(config: Config) -> list[str]:
+    train = config.to_dict()["data"]["train"] or []
+    entries = train if isinstance(train, list) else [train]
+    return list(dict.fromkeys(entry["path"] if isinstance(entry, dict) else entry for entry in entries))
+
+
+def _base_license(config: Config) -> dict[str, Any]:
+    if not (name := config.model.name):
+        return {}
+    try:
+        if is_hub_id(name):
+            path = Path(hf_hub_download(name, "README.md", revision=config.model.revision))
+        else:
+            path = next(path for path in (Path(name, "final", "README.md"), Path(name, "README.md")) if path.is_file())
+        found = ModelCard.load(path, ignore_metadata_errors=True).data.to_dict()
+    except (*HfHubHTTPError.__bases__, StopIteration, ValueError, yaml.YAMLError) as error:
+        log.debug("The card names no licence, because the base model's card could not be read: %r", error)
+        return {}
+    license = {key: found[key] for key in _LICENSE_KEYS if key in found}
+    if "://" not in license.get("license_link", "://"):  # A file in the base model's repository.
+        link = license.pop("license_link")
+        license |= {"license_link": f"https://huggingface.co/{name}/blob/main/{link}"} if is_hub_id(name) else {}
+    return license
+
+
+def _facts(state: dict[str, Any], config: Config, step: int | None) -> list[list[Any]]:
+    data = state.get("data") or {}
+    versions = state.get("versions") or {
+        "hftrain": hftrain.__version__,
+        "transformers": metadata.version("transformers"),
+    }
+    facts = {
+        "Data": ", ".join(map(public_name, _sources(config))) or None,
+        "Examples": data.get("examples"),
+        "Supervised tokens": data.get("supervised_tokens"),
+        "Steps": step,
+        "Examples per step": config.train_batch_size,
+        "Learning rate": config.args.get("learning_rate"),
+        "Seed": str(config.seed),
+        "Versions": ", ".join(f"{name} {version}" for name, version in versions.items() if version),
+    }
+    return [[name, f"{value:,}" if isinstance(value, int) else value] for name, value in facts.items() if value]
+
+
+def _fenced(text: str, language: str) -> str:
+    """A code block that no backticks in the text can close."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}{language}\n{text}\n{fence}"

@@ -1,0 +1,31 @@
+"""Write final/: the checkpoint's model and tokenizer, reloaded and checked, with a card."""
+
+from pathlib import Path
+
+from hftrain.config.compose import to_yaml
+from hftrain.config.schema import Config
+from hftrain.publish.card import read_snippet, write_card
+from hftrain.publish.files import copy_model, read_json, replacing
+from hftrain.publish.privacy import public_config
+from hftrain.publish.verify import check_reloads
+
+
+def export_final(checkpoint: Path, output_dir: Path, config: Config) -> None:
+    """An earlier final/ stays in place until the new one has passed its check."""
+    checkpoint, output_dir = Path(checkpoint), Path(output_dir)
+    with replacing(output_dir / "final") as folder:
+        copy_model(checkpoint, folder)
+        check_reloads(folder, checkpoint, config)
+        describe(folder, checkpoint, output_dir, config)
+
+
+def describe(folder: Path, checkpoint: Path, run_dir: Path, config: Config) -> None:
+    """Add the card and the config to a folder that holds this checkpoint's model."""
+    (folder / "config.yaml").write_text(to_yaml(public_config(config.to_dict())), encoding="utf-8")
+    write_card(folder, run_dir, config, step=read_json(checkpoint / "trainer_state.json").get("global_step"))
+
+
+def loading_hint(model_dir: Path) -> str:
+    """The lines of the card's snippet that load the model, indented for the terminal."""
+    loading = read_snippet(Path(model_dir), name=str(model_dir)).split("\n\n")[:2]
+    return "\n".join(f"    {line}" for part in loading for line in part.splitlines())

@@ -1,0 +1,113 @@
+"""Reload an exported folder as its users will, and check that it is the model that was trained."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hftrain.config.schema import Config
+from hftrain.errors import HftrainError
+from hftrain.publish.files import TOKENIZER_FILES, WEIGHT_FILES, matching, read_json
+from hftrain.publish.usage import AUTO_CLASSES
+
+if TYPE_CHECKING:
+    import torch
+
+PROBE_TEXT = "The quick brown fox asks: what is 12 + 30?\nÇa dépend, 世界."
+
+
+class ExportError(HftrainError):
+    """The exported model is not the trained one."""
+
+
+def check_reloads(folder: Path, source: Path, config: Config) -> None:
+    try:
+        _check_weight_files(folder)
+        if not config.model.target:  # Only the user's own code can build such a model.
+            _check_model(folder, config)
+    except Exception as error:
+        raise ExportError(
+            f"The model in {source} failed its check, so it was not exported: {error}\n"
+            "The checkpoints are untouched; 'hftrain export CHECKPOINT DEST' exports any of them."
+        ) from error
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
+    """The folder's tokenizer, or None if it has none."""
+    from transformers import AutoTokenizer
+
+    if not matching(folder, TOKENIZER_FILES):
+        return None
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def probe_logits(model: Any, tokenizer: Any) -> "torch.Tensor":
+    """The model's logits for a fixed text, followed by its last token, so that an added row counts too."""
+    import torch
+
+    ids = [*tokenizer(PROBE_TEXT)["input_ids"][:24], len(tokenizer) - 1] if tokenizer else [0, 1]
+    with torch.inference_mode():
+        logits = model(input_ids=torch.tensor([ids], device=model.device)).logits.float().cpu()
+    if logits.isnan().any():
+        raise ExportError("its output is NaN")
+    return logits
+
+
+def stop_ids(folder: Path) -> list[int]:
+    found = read_json(folder / "generation_config.json").get("eos_token_id")
+    return [] if found is None else [found] if isinstance(found, int) else list(found)
+
+
+def _check_weight_files(folder: Path) -> None:
+    from safetensors import safe_open
+
+    if not matching(folder, WEIGHT_FILES):
+        raise ExportError("it holds no weights")
+    for path in folder.glob("*.safetensors"):
+        with safe_open(path, "pt") as weights:
+            for name in weights.keys():  # noqa: SIM118
+                tensor = weights.get_tensor(name)
+                if tensor.is_floating_point() and tensor.element_size() > 1 and tensor.isnan().any():
+                    raise ExportError(f"{name} holds NaN")
+                if tensor.numel() == 0 and name.endswith(("weight", "bias")):
+                    raise ExportError(f"{name} is empty, as it is when sharded weights were not gathered")
+
+
+def _check_model(folder: Path, config: Config) -> None:
+    trust = config.model.trust_remote_code
+    is_adapter = (folder / "adapter_config.json").is_file()
+    model = _reload_adapter(folder, config) if is_adapter else _reload_full_model(folder, config)
+    tokenizer = load_tokenizer(folder, trust)
+    rows = model.get_input_embeddings().weight.shape[0]
+    if any(token >= rows for token in stop_ids(folder)):
+        raise ExportError(f"its stop ids {stop_ids(folder)} are not all among its {rows} tokens")
+    probe_logits(model, tokenizer if tokenizer and len(tokenizer) <= rows else None)
+
+
+def _reload_full_model(folder: Path, config: Config) -> Any:
+    import transformers
+
+    model, report = getattr(transformers, AUTO_CLASSES[config.method.model]).from_pretrained(
+        folder, trust_remote_code=config.model.trust_remote_code, output_loading_info=True
+    )
+    # from_pretrained fills a missing weight with random numbers, and only logs it.
+    _refuse_names(report["missing_keys"], "are missing")
+    _refuse_names(report["unexpected_keys"], "do not belong to the model")
+    return model
+
+
+def _reload_adapter(folder: Path, config: Config) -> Any:
+    from peft import get_peft_model_state_dict, load_peft_weights
+
+    from hftrain.models.load import load_trained
+
+    model = load_trained(str(folder), config.method.model, config.model.trust_remote_code, dtype="auto")
+    saved = load_peft_weights(str(folder), device="cpu")
+    needed = get_peft_model_state_dict(model, save_embedding_layers=False)
+    _refuse_names(needed.keys() - saved.keys(), "are missing")
+    differing = [name for name, value in needed.items() if not value.equal(saved[name].to(value.dtype))]
+    _refuse_names(differing, "were not loaded")
+    return model
+
+
+def _refuse_names(names: Any, problem: str) -> None:
+    if names:
+        raise ExportError(f"{len(names)} weights {problem}, such as {min(names)}")
