@@ -1,0 +1,90 @@
+"""Decide whether a checkpoint may be continued under today's settings and devices."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from hftrain.config.identity import defining_settings, flatten
+from hftrain.config.schema import Config
+from hftrain.console import log
+from hftrain.errors import UserError
+from hftrain.runs.checkpoints import layout
+from hftrain.runs.secrets import redact
+
+CONTENT = "data (content)"
+# The checkpoint's weights or optimizer state would overrule these, or would not fit.
+_FIXED = ("method.", "peft.", "model.name", "model.revision", "model._target_", "model.new_tokens")
+_NOT_FIXED = ("peft.lora_dropout", "peft.lora_alpha")
+
+
+def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
+    return flatten(redact(defining_settings(config))) | {CONTENT: data_fingerprint}
+
+
+def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, source: Path) -> bool:
+    """Whether the settings differ from `old`. They may only with accept_changes."""
+    new = settings_of(config, data_fingerprint)
+    defaults = settings_of(Config(), "")  # A key that a later release added was at its default before.
+    pairs = {key: (old.get(key, defaults.get(key)), new.get(key, defaults.get(key))) for key in sorted(old | new)}
+    changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    if CONTENT not in changed:  # The same examples may move to other files.
+        changed = {
+            key: (was, now)
+            for key, (was, now) in changed.items()
+            if not (key.startswith("data.train") and _without_text(was) == _without_text(now))
+        }
+    if not changed:
+        return False
+    table = "".join(f"\n  {key}: {json.dumps(was)} -> {json.dumps(now)}" for key, (was, now) in changed.items())
+    if fixed := [key for key, (was, now) in changed.items() if _is_fixed(key, was, now)]:
+        raise UserError(
+            f"{source} was trained with other settings:{table}\nIts saved state cannot take a new {fixed[0]}, even "
+            "with accept_changes=true. Restore the setting, or choose a new output_dir."
+        )
+    if not config.accept_changes:
+        raise UserError(
+            f"{source} was trained with other settings:{table}\nRestore them, choose a new output_dir, or add "
+            "accept_changes=true to continue with the new ones."
+        )
+    log.warning("Continuing with changed settings:%s", table)
+    return True
+
+
+def _without_text(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_text(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_text(item) for item in value]
+    return None if isinstance(value, str) else value
+
+
+def _is_fixed(key: str, was: Any, now: Any) -> bool:
+    if key == "model.name" and was and now and Path(was).name == Path(now).name:
+        return False  # The same model in another place.
+    return key == "args.optim" or (key.startswith(_FIXED) and key not in _NOT_FIXED)
+
+
+def check_devices(checkpoint: Path, now: dict[str, Any]) -> None:
+    """Refuse a launch that cannot read the checkpoint's optimizer state. `now` is like `checkpoints.layout`."""
+    was = layout(checkpoint)
+    if was == now:
+        return
+    engines = {was["engine"], now["engine"]}
+    if engines <= {"single", "ddp"} or engines == {"fsdp"}:
+        log.info(
+            "Going from %s to %s. The batch and the data order stay; dropout draws other numbers.",
+            *(_describe(was), _describe(now)),
+        )
+        return
+    raise UserError(
+        f"{checkpoint} holds its optimizer state for {_describe(was)}, which {_describe(now)} cannot read. Launch as "
+        f"before, or start a run with a new optimizer from its weights: resume_from={checkpoint} resume_mode=weights "
+        "output_dir=NEW_FOLDER"
+    )
+
+
+def _describe(devices: dict[str, Any]) -> str:
+    if devices["engine"] == "single":
+        return "one process"
+    engine = {"ddp": "DDP", "fsdp": "FSDP", "deepspeed": "ZeRO-3" if devices["zero3"] else "ZeRO-1/2"}
+    return f"{engine[devices['engine']]} on {devices['world_size']} process{'es' * (devices['world_size'] > 1)}"

@@ -1,0 +1,153 @@
+"""When to log, evaluate, save and stop.
+
+Everything that belongs to a step happens once, in that order, before the next step. A sealed checkpoint therefore
+holds all that its step did, and is never written to again.
+"""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import DefaultFlowCallback, Trainer, TrainerCallback
+
+from hftrain.config.runs import seconds
+from hftrain.config.schema import Config
+from hftrain.errors import HftrainError, Interrupted
+from hftrain.runs import checkpoints, ranks
+from hftrain.runs.folder import STOP_FILE
+from hftrain.runs.start import Start
+from hftrain.runs.stop import Stop
+
+
+class Diverged(HftrainError):
+    """The loss or the weights are no longer finite. Another try would end the same way."""
+
+
+class StepFlow(DefaultFlowCallback):
+    """Trainer's schedule, with the work of an epoch's end moved into that epoch's last step."""
+
+    closed_step = -1
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        super().on_step_end(args, state, control, **kwargs)
+        if float(state.epoch).is_integer() or control.should_training_stop:
+            self.on_epoch_end(args, state, control, **kwargs)
+        return control
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> Any:
+        if self.closed_step != state.global_step:  # Only a stream's epoch ends unannounced.
+            self.closed_step = state.global_step
+            super().on_epoch_end(args, state, control, **kwargs)
+        return control
+
+
+class Checkpointing(TrainerCallback):
+    """Must be the last callback: it overrules the others' requests, and seals what they wrote."""
+
+    def __init__(
+        self, trainer: Trainer, config: Config, start: Start, stop: Stop, seal: Callable[[Path, dict[str, Any]], None]
+    ) -> None:
+        self.trainer, self.config, self.stop, self.seal = trainer, config, stop, seal
+        self.folder = Path(config.output_dir)
+        self.saved_step = self.evaluated_step = start.step
+        self.saved_at = time.monotonic()
+        self.stop_reason: str | None = None
+        self.scheduled = False
+        metric = trainer.args.metric_for_best_model
+        self.metric = metric and f"eval_{metric.removeprefix('eval_')}"
+        best = start.facts.get("best")
+        self.best: dict[str, Any] | None = best if best and best["metric"] == self.metric else None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        step, every = state.global_step, self.config.checkpoints.every
+        reason = self._reason_to_stop(state)
+        overdue = every is not None and time.monotonic() - self.saved_at >= seconds(every)
+        loss = self.trainer._tr_loss.item()
+        stopping, saving, diverged = ranks.total([bool(reason), overdue, not math.isfinite(loss)], args.device)
+        if diverged:
+            raise self._diverged(f"The loss is NaN or infinite at step {step}")
+        if stopping and not control.should_training_stop:
+            self.stop_reason = reason or "a signal to another process"
+        self.scheduled = control.should_save
+        keep_every = self.config.checkpoints.keep_every
+        control.should_save |= bool(stopping or saving or (keep_every and step % keep_every == 0))
+        self._close_if_last(args, state, control)
+
+    def _reason_to_stop(self, state: Any) -> str | None:
+        limit = self.config.time_limit
+        if self.stop.reason or not state.is_world_process_zero:
+            return self.stop.reason
+        if limit and time.monotonic() - self.stop.started >= seconds(limit):
+            return f"time_limit={limit}"
+        return f"the file {self.folder / STOP_FILE}" if (self.folder / STOP_FILE).exists() else None
+
+    def _close_if_last(self, args: Any, state: Any, control: Any) -> None:
+        """However training ends, its last step is logged, evaluated and saved."""
+        if control.should_training_stop:
+            control.should_log |= args.logging_strategy != "no"
+            control.should_evaluate = self.evaluated_step != state.global_step and (
+                control.should_evaluate or args.eval_strategy != "no"
+            )
+            control.should_save = True
+        control.should_save &= self.saved_step != state.global_step
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close_if_last(args, state, control)
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._close_if_last(args, state, control)
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+        step = self.evaluated_step = state.global_step
+        value = ranks.from_main(lambda: metrics.get(self.metric)) if self.metric and step else None
+        if value is not None and math.isfinite(value):
+            sign = 1 if args.greater_is_better else -1
+            if self.best is None or sign * value > sign * self.best["value"]:
+                self.best = {"metric": self.metric, "value": float(value), "checkpoint": f"checkpoint-{step}"}
+                control.should_save = True
+        self._close_if_last(args, state, control)
+
+    def on_save(self, args: Any, state: Any, control: Any, model: torch.nn.Module, **kwargs: Any) -> None:
+        step = state.global_step
+        checkpoint = self.folder / f"checkpoint-{step}"
+        # This sum is also the point at which every rank has written its files.
+        diverged, loss = ranks.total([not _is_finite(model), self.trainer._tr_loss.item()], args.device)
+        if diverged:
+            raise self._diverged(f"The weights are NaN or infinite after step {step}, so they were not kept")
+        if state.is_local_process_zero:
+            checkpoints.sync_files(checkpoint)
+        ranks.wait_for_all(args.device)
+        facts = {
+            "step": step,
+            "last": control.should_training_stop,
+            "scheduled": self.scheduled,
+            "best": self.best,
+            "unlogged_loss": {"sum": loss / args.world_size, "since": self.trainer._globalstep_last_logged},
+        }
+        ranks.from_main(lambda: self.seal(checkpoint, facts))
+        self.saved_step, self.saved_at = step, time.monotonic()
+        if self.stop_reason and not control.should_training_stop:
+            raise Interrupted(
+                f"Stopped by {self.stop_reason} at step {step} of {state.max_steps}, and saved {checkpoint}. "
+                "The same command continues the run."
+            )
+
+    def _diverged(self, problem: str) -> Diverged:
+        kept = f" The checkpoint of step {self.saved_step} is untouched." if self.saved_step else ""
+        return Diverged(
+            f"{problem}.{kept} Lower args.learning_rate (with accept_changes=true to continue this run), use bf16 "
+            "rather than fp16, or find the operation with debug=true."
+        )
+
+
+def _is_finite(model: torch.nn.Module) -> bool:
+    """Whether this rank's part of the trained weights is. ZeRO-3 and FSDP keep that part beside the parameter."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            part: Any = getattr(parameter, "ds_tensor", parameter)
+            if not torch.isfinite(part.to_local() if hasattr(part, "to_local") else part).all():
+                return False
+    return True

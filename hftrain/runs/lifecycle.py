@@ -1,0 +1,282 @@
+"""One start of a run: take the folder, train from the right place, do each later task once, record the outcome."""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
+from transformers.integrations import is_deepspeed_zero3_enabled
+
+from hftrain.config.runs import saving_arguments
+from hftrain.config.schema import Config
+from hftrain.console import is_main_process, log
+from hftrain.engine import engine_name
+from hftrain.errors import HftrainError, Interrupted, UserError
+from hftrain.runs import checkpoints, ranks
+from hftrain.runs import folder as files
+from hftrain.runs.changes import settings_of
+from hftrain.runs.flow import Checkpointing, StepFlow
+from hftrain.runs.metrics import MetricsLog, summarize
+from hftrain.runs.progress import ProgressReport
+from hftrain.runs.record import Record, environment, first_state, keep_as, logging_to, now, write_config
+from hftrain.runs.restore import Restore
+from hftrain.runs.secrets import redact
+from hftrain.runs.start import Start, final_checkpoint, length_of, past_the_end, plan_start
+from hftrain.runs.stop import Stop, StopNow, stop_signals
+from hftrain.runs.tracking import tracking
+
+DEFAULT_KEEP_LAST = 2
+
+
+@contextlib.contextmanager
+def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dict[str, Any]) -> Iterator["Run"]:
+    """Every rank enters together. Leaving is no collective, so rank 0 may stay to export."""
+    _check_saving(config, args)
+    folder = Path(config.output_dir)
+    devices = {"engine": engine_name(), "world_size": args.world_size, "zero3": is_deepspeed_zero3_enabled()}
+    with stop_signals() as stop, contextlib.ExitStack() as held:
+
+        def take_folder() -> tuple[Start, dict[str, Any]]:
+            held.enter_context(files.locked(folder))
+            held.enter_context(logging_to(folder))
+            start = plan_start(config, data_fingerprint, devices)
+            record = Record(folder, files.read_state(folder) if files.is_run(folder) else first_state(folder))
+            if start.needs_training or "engine" not in record.state:
+                record.state |= {"engine": devices["engine"], "world_size": args.world_size, **environment()}
+            record.update(run_id=start.run_id, status="running", exit_code=None, error=None, data=data_summary)
+            write_config(config)
+            return start, record.state
+
+        with stop.timing(at_once=False):  # From here on, every outcome is recorded.
+            start, state = ranks.from_main(take_folder)
+            run = Run(config, start, Record(folder, state), stop, data_fingerprint)
+            with _recording_outcome(run.record, stop), stop.timing(at_once=True):
+                stop.check()
+                if not start.needs_training:
+                    log.info("%s has finished training, at step %d.", folder, start.step)
+                    run.end_training(start.facts)
+                yield run
+
+
+@contextlib.contextmanager
+def _recording_outcome(record: Record, stop: Stop) -> Iterator[None]:
+    try:
+        yield
+    except BaseException as raised:
+        error = stop.error() if isinstance(raised, StopNow) else raised
+        interrupted = isinstance(error, Interrupted | KeyboardInterrupt)
+        code = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_code", 1)
+        log.debug("%s", error, exc_info=not interrupted and not isinstance(error, HftrainError))
+        message = None if interrupted else redact(f"{type(error).__name__}: {error}")
+        with contextlib.suppress(OSError):  # A full disk must not hide the error that it caused.
+            record.update(status="interrupted" if interrupted else "failed", exit_code=code, error=message)
+        raise
+    else:
+        record.update(status="finished", exit_code=0)
+    finally:
+        if is_main_process():
+            (record.folder / files.STOP_FILE).unlink(missing_ok=True)
+
+
+def _check_saving(config: Config, args: Any) -> None:
+    if args.save_only_model:
+        raise UserError(
+            "args.save_only_model leaves out what a run needs to resume. Remove it; args.save_total_limit=1 and the "
+            "hook that deletes checkpoints save disk space."
+        )
+    if args.save_on_each_node:
+        raise UserError("args.save_on_each_node is not supported. Put output_dir on a disk that every node shares.")
+    if args.metric_for_best_model and args.eval_strategy == "no":
+        raise UserError(
+            f"Finding the best checkpoint by {args.metric_for_best_model} needs evaluation. Set data.eval, and leave "
+            "args.eval_strategy at epoch or steps."
+        )
+
+
+class _NothingToTrain(Exception):
+    """Leaves Trainer's loop, which would take one step even when none is left."""
+
+
+class _OnBegin(TrainerCallback):
+    def __init__(self, call: Callable[[Any], None]) -> None:
+        self.call = call
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.call(state)
+
+
+class Run:
+    def __init__(self, config: Config, start: Start, record: Record, stop: Stop, data_fingerprint: str) -> None:
+        self.config, self.record = config, record
+        self.folder = record.folder
+        self.needs_training = start.needs_training
+        self.weights_from = start.weights_from
+        self._start, self._stop = start, stop
+        self._facts = start.facts
+        self._metrics_log = MetricsLog(self.folder, start.facts.get("elapsed", 0.0))
+        self._identity = {
+            "run_id": start.run_id,
+            "settings": settings_of(config, data_fingerprint),
+            "length": length_of(config),
+            "base_weights": start.base_weights,
+        }
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return dict(self.record.state.get("metrics", {}))
+
+    @property
+    def final_checkpoint(self) -> Path:
+        """The last checkpoint, or the best with args.load_best_model_at_end."""
+        path = self.folder / self.record.state["final_checkpoint"]
+        if problem := checkpoints.why_broken(path):
+            raise UserError(f"{path} cannot be exported: {problem if path.exists() else 'it was deleted'}. Restore it.")
+        return path
+
+    def train(self, trainer: Trainer) -> None:
+        """Train to the end, or raise Interrupted once a checkpoint is sealed."""
+        resume_from = self._start.checkpoint and str(self._start.checkpoint)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._stop.timing(at_once=False))
+            try:
+                ranks.wait_for_all(trainer.args.device)
+            except RuntimeError:
+                self._stop.check()  # Another rank got the signal a moment earlier, and has left.
+                raise
+            self._attach(trainer, stack)
+            stack.callback(self._discard_unfinished_save)
+            try:
+                trainer.train(resume_from_checkpoint=resume_from)
+            except _NothingToTrain:
+                log.info("%s is already at the last step.", resume_from)
+            except KeyError as error:
+                if "metric_for_best_model" in str(error):
+                    raise UserError(f"args.metric_for_best_model: {error.args[0]}") from error
+                raise
+            self.end_training(self._facts | self._identity)
+
+    def _attach(self, trainer: Trainer, stack: contextlib.ExitStack) -> None:
+        args, start = trainer.args, self._start
+        for name, value in saving_arguments(self.config.args).items():
+            setattr(args, name, value)
+        args.resume_from_checkpoint = start.checkpoint and str(start.checkpoint)
+        args.logging_nan_inf_filter = args.restore_callback_states_from_checkpoint = False
+        args.eval_on_start &= start.step == 0
+
+        def begin(state: Any) -> None:
+            self._begin(state)
+            if is_main_process():
+                stack.enter_context(tracking(trainer, self.config, self.record.state))
+
+        replaced = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
+        others = [callback for callback in trainer.callback_handler.callbacks if type(callback) not in replaced]
+        progress = [stack.enter_context(contextlib.closing(ProgressReport()))] if is_main_process() else []
+        trainer.callback_handler.callbacks = [
+            *(_OnBegin(begin), Restore(trainer, start), StepFlow()),
+            *others,
+            *(self._metrics_log, *progress, Checkpointing(trainer, self.config, start, self._stop, self._seal)),
+        ]
+
+    def _begin(self, state: Any) -> None:
+        """The model is built and the checkpoint is loaded, so this start now replaces what came after it."""
+        start = self._start
+        if start.step > state.max_steps:
+            raise UserError(past_the_end(start.checkpoint, start.step, state.max_steps))
+        if is_main_process():
+            rows = files.read_metrics(start.checkpoint.parent) if start.checkpoint else []
+            files.write_metrics(self.folder, [row for row in rows if row["step"] <= start.step])
+        if start.checkpoint and start.step == state.max_steps:
+            if is_main_process() and start.checkpoint.parent != self.folder:
+                copy = shutil.copytree(start.checkpoint, self.folder / ".copying", dirs_exist_ok=True)
+                self._seal(copy.rename(self.folder / f"checkpoint-{start.step}"), {"step": start.step, "last": True})
+            raise _NothingToTrain
+        if start.checkpoint:
+            log.info("Resuming from %s, at step %d of %d.", start.checkpoint, start.step, state.max_steps)
+        self._retire_results()
+        entry = {"step": start.step, "time": now(), "world_size": self.record.state["world_size"]}
+        self.record.update(
+            step=start.step,
+            max_steps=state.max_steps,
+            starts=[*self.record.state["starts"], entry],
+            trained=None,
+            final_checkpoint=None,
+            metrics={},
+        )
+
+    def _retire_results(self) -> None:
+        """The export and its scores describe other weights from now on, so they move to names with their step."""
+        step = Path(self.record.state.get("final_checkpoint") or "checkpoint-0").name.rpartition("-")[2]
+        for path in (self.folder / "final", self.folder / "evaluation.json"):
+            if is_main_process() and path.exists():
+                log.info("The earlier %s is now %s.", path.name, keep_as(path, f"{path.stem}-{step}{path.suffix}"))
+        self.record.state["done"] = {}
+
+    def _seal(self, checkpoint: Path, facts: dict[str, Any]) -> None:
+        """On rank 0, once every rank's files are on the disk."""
+        if (
+            facts.get("unlogged_loss")
+            and checkpoints.layout(checkpoint)["world_size"] < self.record.state["world_size"]
+        ):
+            raise UserError(f"{checkpoint} lacks some ranks' files. Put output_dir on a disk that every node shares.")
+        files.sync(self.folder / files.METRICS)
+        self._facts = facts | self._identity | {"elapsed": self._metrics_log.elapsed}
+        checkpoints.seal(checkpoint, self._facts)
+        self.record.update(step=facts["step"], checkpoint_step=facts["step"], best=facts.get("best"))
+        log.debug("Saved %s", checkpoint)
+        self._prune()
+
+    def _prune(self) -> None:
+        limit, keep_every = self.config.args.get("save_total_limit"), self.config.checkpoints.keep_every
+        # As in Trainer, checkpoints that the user scheduled stay unless the user also limits them.
+        keep_scheduled = not limit and not self.config.args.keys().isdisjoint({"save_steps", "save_strategy"})
+        protected = [
+            path
+            for path in checkpoints.list_checkpoints(self.folder)
+            if (keep_every and checkpoints.step_of(path) % keep_every == 0)
+            or (keep_scheduled and checkpoints.read_seal(path).get("scheduled"))
+            or path.name == (self._facts.get("best") or {}).get("checkpoint")
+        ]
+        checkpoints.prune(self.folder, limit if limit and limit > 0 else DEFAULT_KEEP_LAST, protected)
+
+    def _discard_unfinished_save(self) -> None:
+        """After a failed save, such as on a full disk, give the space back."""
+        for path in checkpoints.list_checkpoints(self.folder) if is_main_process() else []:
+            if checkpoints.step_of(path) > self._facts.get("step", 0) and not (path / checkpoints.SEAL).exists():
+                checkpoints.remove(path)
+
+    def end_training(self, facts: dict[str, Any]) -> None:
+        """Record that training is over. The last collective of a run."""
+
+        def conclude() -> dict[str, Any]:
+            final = final_checkpoint(self.config, facts)
+            name = final.name if final.parent == self.folder else str(final)
+            if self.record.state.get("final_checkpoint") not in (None, name):
+                self._retire_results()
+            if not (self.folder / "final").is_dir():
+                self.record.state["done"].pop("export", None)
+            if self.config.args.get("load_best_model_at_end") and (best := facts.get("best")):
+                log.info("The best checkpoint is %s, with %s %.4f.", final, best["metric"], best["value"])
+            self.record.update(
+                step=facts["step"],
+                checkpoint_step=facts["step"],
+                trained={key: value for key, value in facts.items() if key != "files"},
+                final_checkpoint=name,
+                metrics=summarize(files.read_metrics(self.folder), checkpoints.step_of(final)),
+            )
+            return self.record.state
+
+        self.record.state = ranks.from_main(conclude)
+
+    def once(self, name: str, task: Callable[[], Any]) -> Any:
+        """Do a task unless an earlier start completed it. A result that is text is remembered."""
+        done = self.record.state["done"]
+        if name not in done:
+            self._stop.check()
+            # An export or a push is safely redone. A hook may not be, so a signal waits for it.
+            with self._stop.timing(at_once=not name.startswith("hook:")):
+                result = task()
+                done[name] = redact(result) if isinstance(result, str) else None
+                self.record.update()
+        return done[name]

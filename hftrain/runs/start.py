@@ -1,0 +1,205 @@
+"""Where a start begins: at step 0, at a checkpoint, or with nothing left to train. Rank 0 decides."""
+
+import json
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from hftrain.config.identity import LENGTH_ARGS
+from hftrain.config.schema import Config
+from hftrain.console import log
+from hftrain.errors import UserError
+from hftrain.runs import checkpoints
+from hftrain.runs.changes import check_devices, check_settings
+from hftrain.runs.folder import is_run, read_metrics, read_state
+
+
+@dataclass
+class Start:
+    run_id: str
+    checkpoint: Path | None = None
+    facts: dict[str, Any] = field(default_factory=dict)
+    """What was known at that checkpoint: its seal, or run.json's copy of the last seal once training has ended."""
+    needs_training: bool = True
+    reschedule: bool = False
+    """The optimizer's saved settings are out of date, because the config or the run's length changed."""
+    weights_from: Path | None = None
+    base_weights: str | None = None
+    """Full weights from `resume_mode=weights` under a new adapter. No checkpoint holds them."""
+
+    @property
+    def step(self) -> int:
+        return self.facts.get("step", 0)
+
+
+def length_of(config: Config) -> dict[str, Any]:
+    return {name: config.args.get(name) for name in LENGTH_ARGS}
+
+
+def final_checkpoint(config: Config, facts: dict[str, Any]) -> Path:
+    best = facts.get("best") if config.args.get("load_best_model_at_end") else None
+    return Path(config.output_dir) / (best["checkpoint"] if best else f"checkpoint-{facts['step']}")
+
+
+def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -> Start:
+    """Every refusal comes before the first change to the folder."""
+    folder = Path(config.output_dir)
+    state = read_state(folder) if is_run(folder) else {}
+    found = checkpoints.list_checkpoints(folder)
+    if config.resume == "never" and (found or read_metrics(folder) or (folder / "final").exists()):
+        raise UserError(
+            f"{folder} already holds a run, and resume=never. Choose a new output_dir, or continue it with resume=auto."
+        )
+    if _is_trained(config, state) and not check_settings(
+        state["trained"]["settings"], config, data_fingerprint, folder
+    ):
+        return Start(state["run_id"], facts=state["trained"], needs_training=False)
+
+    whole = checkpoints.newest_whole(folder)
+    newer = [path for path in found if not whole or checkpoints.step_of(path) > checkpoints.step_of(whole)]
+    # A save that never finished was never promised. Anything else that is broken is lost work.
+    promised = state.get("checkpoint_step", 0)
+    unfinished = [
+        path
+        for path in newer
+        if state and checkpoints.step_of(path) > promised and not (path / checkpoints.SEAL).exists()
+    ]
+    if not whole and (promised or newer != unfinished):
+        problems = "".join(f"\n  {path.name}: {checkpoints.why_broken(path)}" for path in newer)
+        raise UserError(
+            f"{folder} has been trained in, but no whole checkpoint is left.{problems}\nRestore one from a backup, "
+            "or choose a new output_dir to start again (resume_from=PATH can give it a checkpoint or weights)."
+        )
+
+    run_id = state.get("run_id")
+    if whole:
+        start = _continue(whole, config, data_fingerprint, devices)
+        start.run_id = run_id or start.run_id
+        if config.resume_from:
+            log.info("resume_from is not used, because %s has a checkpoint of its own.", folder)
+    elif config.resume_from and config.resume_mode == "weights":
+        weights = _find_weights(config.resume_from)
+        is_base = config.peft.name != "none" and not (weights / "adapter_config.json").exists()
+        start = Start(run_id or _new_id(), weights_from=weights, base_weights=str(weights) if is_base else None)
+        log.info("Starting a new run from the weights in %s.", weights)
+    elif config.resume_from:
+        start = _continue(_find_checkpoint(config.resume_from), config, data_fingerprint, devices)
+        if config.resume_mode == "fork":
+            start.run_id = run_id if run_id and run_id != start.run_id else _new_id()
+    elif config.resume_mode != "continue":
+        raise UserError(
+            f"resume_mode={config.resume_mode} needs resume_from=PATH, the run or checkpoint to start from."
+        )
+    else:
+        start = Start(run_id or _new_id())
+
+    for path in newer:
+        problem = checkpoints.why_broken(path)
+        aside = checkpoints.set_aside(path, path in unfinished)
+        log.warning("%s is broken: %s. Moved it to %s and went back to step %d.", path, problem, aside.name, start.step)
+    if not state:
+        _adopt_plain_checkpoints(folder)
+    return start
+
+
+def _new_id() -> str:
+    return uuid.uuid4().hex[:12]
+
+
+def _is_trained(config: Config, state: dict[str, Any]) -> bool:
+    """Whether training has reached this length, and what the rest of the run needs from it is still there."""
+    trained = state.get("trained")
+    if not trained or trained["length"] != length_of(config):
+        return False
+    final = final_checkpoint(config, trained)
+    exported = state.get("final_checkpoint") == final.name and "export" in state["done"]
+    if not config.save_final_model or (exported and (Path(config.output_dir) / "final").is_dir()):
+        return True
+    return not checkpoints.why_broken(final)
+
+
+def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: dict[str, Any]) -> Start:
+    facts = checkpoints.read_seal(checkpoint)
+    if "settings" in facts:
+        changed = check_settings(facts["settings"], config, data_fingerprint, checkpoint)
+    else:
+        changed = True
+        facts = {"step": json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]}
+        log.warning(
+            "%s was written by a plain Trainer, so its settings cannot be compared with yours. Its weights, optimizer "
+            "state and step continue, under your config and in hftrain's data order.",
+            checkpoint,
+        )
+    start = Start(facts.get("run_id") or _new_id(), checkpoint, facts, base_weights=facts.get("base_weights"))
+    if 0 < config.args.get("max_steps", 0) < start.step:
+        raise UserError(past_the_end(checkpoint, start.step, config.args["max_steps"]))
+    start.reschedule = changed or facts["length"] != length_of(config)
+    is_own = checkpoint.parent == Path(config.output_dir)
+    start.needs_training = not (is_own and facts.get("last") and facts["length"] == length_of(config))
+    if start.needs_training:
+        check_devices(checkpoint, devices)
+    elif changed:
+        raise UserError(
+            f"{checkpoint.parent} has finished training, so the new settings would apply to no step. Raise "
+            "args.max_steps or args.num_train_epochs too, or choose a new output_dir."
+        )
+    if start.base_weights:
+        start.weights_from = Path(start.base_weights)
+        if not checkpoints.has_weights(start.weights_from):
+            raise UserError(f"The adapter in {checkpoint} was trained on {start.base_weights}. Restore that folder.")
+    if best := facts.get("best"):
+        path = checkpoint.parent / best["checkpoint"]
+        facts["best"] = best if is_own else best | {"checkpoint": str(path.absolute())}
+        if checkpoints.why_broken(path):
+            facts["best"] = None
+            log.warning("The best checkpoint so far, %s, is gone or broken. The search starts again.", path)
+    return start
+
+
+def past_the_end(checkpoint: Path | None, step: int, max_steps: int) -> str:
+    return (
+        f"{checkpoint} is at step {step}, but the run is now set to end at step {max_steps}. Raise args.max_steps or "
+        "args.num_train_epochs, or choose a new output_dir."
+    )
+
+
+def _find_checkpoint(name: str) -> Path:
+    path = Path(name).expanduser().absolute()
+    if not path.is_dir():
+        raise UserError(f"resume_from={name} does not exist or is no folder. Give a run folder or a checkpoint in one.")
+    if inside := checkpoints.list_checkpoints(path):
+        for candidate in reversed(inside):
+            if not (problem := checkpoints.why_broken(candidate)):
+                return candidate
+            log.warning("Skipping %s: %s.", candidate, problem)
+        raise UserError(f"resume_from={name} holds no whole checkpoint. Give another run or checkpoint.")
+    if problem := checkpoints.why_broken(path):
+        if not path.name.startswith("checkpoint-") and not (path / "trainer_state.json").exists():
+            problem = "it holds no checkpoint"
+        weights = checkpoints.has_weights(path) or checkpoints.has_weights(path / "final")
+        remedy = "To start from its weights alone, add resume_mode=weights." if weights else "Give another folder."
+        raise UserError(f"resume_from={name} cannot be continued: {problem}. {remedy}")
+    return path
+
+
+def _find_weights(name: str) -> Path:
+    path = Path(name).expanduser().absolute()
+    for candidate in (path, path / "final"):
+        if checkpoints.has_weights(candidate):
+            return candidate
+    checkpoint = _find_checkpoint(name)
+    if not checkpoints.has_weights(checkpoint):
+        raise UserError(f"{checkpoint} holds only shards of its weights. Merge them first, with its zero_to_fp32.py.")
+    return checkpoint
+
+
+def _adopt_plain_checkpoints(folder: Path) -> None:
+    """Seal what a plain Trainer left in output_dir, so that it still counts once the folder is a run."""
+    for path in checkpoints.list_checkpoints(folder):
+        if checkpoints.read_seal(path):
+            continue
+        if checkpoints.why_broken(path):
+            checkpoints.set_aside(path, unfinished=False)
+        else:
+            checkpoints.seal(path, {"step": checkpoints.step_of(path), "adopted": True})

@@ -1,0 +1,111 @@
+"""Turn signals into a clean stop.
+
+While training, a signal is only noted: the ranks act on it together at the end of the step. At any other time it
+ends the work at once, because whatever was under way is done again by the next start.
+"""
+
+import contextlib
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from types import FrameType
+
+from hftrain.errors import Interrupted
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+ORPHAN_GRACE_SECONDS = 30
+# Read at import, because the libraries later set variables like these themselves.
+_HAS_LAUNCHER = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
+
+
+class StopNow(BaseException):
+    """Raised by the signal handler. It is no Exception, so that no library's retry loop swallows it."""
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.reason: str | None = None
+        self.at_once = True
+        self._asked_at = 0.0
+        self._pid = os.getpid()
+
+    def check(self) -> None:
+        if self.reason:
+            raise self.error()
+
+    def error(self) -> Interrupted:
+        return Interrupted(f"Stopped by {self.reason}. The same command continues the run.")
+
+    @contextlib.contextmanager
+    def timing(self, at_once: bool) -> Iterator[None]:
+        """Choose, for a block, whether a signal ends it or is only noted."""
+        before, self.at_once = self.at_once, at_once
+        try:
+            yield
+        finally:
+            self.at_once = before
+
+    def on_signal(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._pid:  # A forked data worker, which must still obey its pool's terminate().
+            if number == signal.SIGTERM:
+                os._exit(128 + number)
+            return
+        if self.reason:
+            # One Ctrl-C can arrive twice, from the terminal and from the launcher.
+            if number == signal.SIGINT and time.monotonic() - self._asked_at > 1:
+                raise KeyboardInterrupt
+            return
+        self.reason = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        self._asked_at = time.monotonic()
+        if self.at_once:
+            raise StopNow
+        if number == signal.SIGINT:
+            with contextlib.suppress(OSError):
+                os.write(2, b"\nSaving after this step. Ctrl-C again quits without saving.\n")
+
+
+_current: Stop | None = None
+
+
+@contextlib.contextmanager
+def stop_signals() -> Iterator[Stop]:
+    """Handle the stop signals inside this block. Blocks may nest; the outermost starts the clock of `time_limit`."""
+    global _current
+    with contextlib.ExitStack() as undo:
+        stop = _current or Stop()
+        try:
+            if _current is None and threading.current_thread() is threading.main_thread():
+                _current = stop
+                undo.callback(_forget)
+                for number in SIGNALS:
+                    undo.callback(signal.signal, number, signal.signal(number, stop.on_signal) or signal.SIG_DFL)
+                if _HAS_LAUNCHER:
+                    done = threading.Event()
+                    undo.callback(done.set)
+                    threading.Thread(target=_watch_launcher, args=(os.getppid(), done), daemon=True).start()
+            yield stop
+        except StopNow:
+            raise stop.error() from None
+        except Exception as error:
+            # An import or a native call that the signal cut short reports it as an error of its own.
+            if stop.reason and stop.at_once and isinstance(error.__cause__ or error.__context__, StopNow):
+                raise stop.error() from None
+            raise
+
+
+def _forget() -> None:
+    global _current
+    _current = None
+
+
+def _watch_launcher(launcher: int, done: threading.Event) -> None:
+    """A launcher that is killed outright stops no worker, so each worker stops itself."""
+    while os.getppid() == launcher:
+        if done.wait(0.2):
+            return
+    os.kill(os.getpid(), signal.SIGTERM)
+    if not done.wait(ORPHAN_GRACE_SECONDS):
+        os.kill(os.getpid(), signal.SIGKILL)
