@@ -12,6 +12,7 @@ from hftrain.publish.final import export_final, loading_hint
 from hftrain.publish.hub import check_write_access, push_final
 from hftrain.result import RunResult
 from hftrain.runs.lifecycle import Run, open_run
+from hftrain.summary import describe
 
 
 def run(config: Config) -> RunResult:
@@ -46,6 +47,7 @@ def run(config: Config) -> RunResult:
 
 def _train(job: Job, current: Run) -> None:
     trainer = build_trainer(job, weights_from=current.weights_from)
+    describe(job, trainer.model)
     current.train(trainer)
 
 

@@ -1,0 +1,63 @@
+"""Data loaders that yield one whole optimizer step at a time, the same on every rank."""
+
+import json
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from transformers import TrainerCallback
+
+from hftrain.batching.plan import Example, StepPlan
+from hftrain.errors import UserError
+
+Step = dict[str, list[Example]]
+
+
+def _as_step(examples: list[Example]) -> Step:
+    return {"examples": examples}
+
+
+class StepLoader(DataLoader):
+    def __init__(self, plan: StepPlan, workers: int) -> None:
+        # A generator of its own keeps the loader from drawing on the randomness that dropout uses.
+        super().__init__(
+            plan.dataset, batch_sampler=plan, collate_fn=_as_step, num_workers=workers, generator=torch.Generator()
+        )
+        self.plan = plan
+
+    def set_epoch(self, epoch: int) -> None:
+        self.plan.epoch = epoch
+
+    def resume(self, steps_done: int, checkpoint: str) -> None:
+        self.plan.skip_once = steps_done
+
+
+class StreamLoader(TrainerCallback):
+    """Steps from a stream. It reads nothing ahead, so the position saved with a checkpoint is exact."""
+
+    STATE_FILE = "stream_state.json"
+
+    def __init__(self, stream: Any, batch_size: int) -> None:
+        self.dataset, self.batch_size = stream, batch_size
+        self.examples_to_skip = 0
+
+    def __iter__(self) -> Iterator[Step]:
+        examples = islice(self.dataset, self.examples_to_skip, None)
+        while step := list(islice(examples, self.batch_size)):
+            yield _as_step(step)
+        raise UserError("The training stream ended before args.max_steps. Lower that, or make the stream repeat.")
+
+    def resume(self, steps_done: int, checkpoint: str) -> None:
+        state_file = Path(checkpoint, self.STATE_FILE)
+        if state_file.is_file():
+            self.dataset.load_state_dict(json.loads(state_file.read_text()))
+        else:
+            self.examples_to_skip = steps_done * self.batch_size
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.should_save and hasattr(self.dataset, "state_dict"):
+            state_file = Path(args.output_dir, f"checkpoint-{state.global_step}", self.STATE_FILE)
+            state_file.write_text(json.dumps(self.dataset.state_dict()))

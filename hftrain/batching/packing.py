@@ -1,0 +1,118 @@
+"""Divide a step among ranks and forward passes. No choice made here changes the loss."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from hftrain.batching.rows import Item, Row, common_length, pack_row
+
+_DEEPEST_TRUNK_SEARCH = 16
+
+
+@dataclass
+class Limits:
+    tokens: int
+    """Per forward pass. One longer example gets a pass to itself."""
+    examples: int | None = None
+    trunks: bool = True
+    """Whether a prefix may be kept from one forward pass to the next."""
+
+
+def split_by_rank(items: Sequence[Item], world_size: int) -> list[list[Item]]:
+    """Consecutive runs of the sorted items, so that prefixes stay shared, with the least work for the busiest."""
+    added = _added_tokens(items)
+
+    def fill(capacity: int) -> list[list[Item]]:
+        shares: list[list[Item]] = []
+        load = 0
+        for item, cost in zip(items, added, strict=True):
+            if not shares or load + cost > capacity:
+                shares.append([])
+                load, cost = 0, len(item.ids)
+            shares[-1].append(item)
+            load += cost
+        return shares
+
+    low, high = 0, sum(added)
+    while low < high and world_size > 1:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(fill(middle)) <= world_size else (middle + 1, high)
+    shares = fill(high)
+    return shares + [[] for _ in range(world_size - len(shares))]
+
+
+def pack(items: Sequence[Item], limits: Limits) -> list[Row]:
+    """Rows for sorted items, in the order in which they must run."""
+    families = _find_families(items, limits)[1] if limits.trunks and items else []
+    in_family = {item.index for family in families for item in family}
+    rows = [pack_row(group) for group in _fill_rows([item for item in items if item.index not in in_family], limits)]
+    for family in families:
+        length = _trunk_length(family)
+        trunk = pack_row(family, stop=length)
+        trunk.states = {}
+        for group in _fill_rows(family, limits):
+            rows.append(pack_row(group, start=length))
+            rows[-1].trunk = trunk
+        rows[-1].ends_trunk = True
+    return rows
+
+
+def computed_tokens(rows: Sequence[Row]) -> int:
+    return sum(row.input_ids.size + (row.trunk.input_ids.size if row.trunk and row.ends_trunk else 0) for row in rows)
+
+
+def padded_groups(lengths: Sequence[int], limits: Limits, world_size: int) -> list[list[list[int]]]:
+    """For each rank, batches of indices of similar length whose padded size is within the limits."""
+    longest_first = sorted(range(len(lengths)), key=lambda index: -lengths[index])
+    shares = []
+    for rank in range(world_size):
+        groups: list[list[int]] = []
+        for index in longest_first[rank::world_size]:
+            count = len(groups[-1]) + 1 if groups else 0
+            if not groups or count * lengths[groups[-1][0]] > limits.tokens or count > (limits.examples or count):
+                groups.append([])
+            groups[-1].append(index)
+        shares.append(groups)
+    return shares
+
+
+def _added_tokens(items: Sequence[Item]) -> list[int]:
+    shared = [0] + [common_length(first.ids, second.ids) for first, second in pairwise(items)]
+    return [len(item.ids) - count for item, count in zip(items, shared, strict=False)]
+
+
+def _fill_rows(items: Sequence[Item], limits: Limits) -> list[list[Item]]:
+    groups: list[list[Item]] = []
+    size = prefix = 0
+    for item, added in zip(items, _added_tokens(items), strict=True):
+        size, prefix = size + added, min(prefix, len(item.ids) - added)
+        # A long common prefix leaves half the budget free, or it would be shared with nothing.
+        fits = size <= max(limits.tokens, prefix + limits.tokens // 2)
+        if not groups or not fits or len(groups[-1]) == limits.examples:
+            groups.append([])
+            size = prefix = len(item.ids)
+        groups[-1].append(item)
+    return groups
+
+
+def _trunk_length(items: Sequence[Item]) -> int:
+    """The common prefix of sorted items, leaving each at least one token of its own."""
+    return min(common_length(items[0].ids, items[-1].ids), min(len(item.ids) for item in items) - 1)
+
+
+def _find_families(items: Sequence[Item], limits: Limits, depth: int = 0) -> tuple[int, list[Sequence[Item]]]:
+    """The runs of items that should each have a trunk, and the tokens that this saves."""
+    rows = len(_fill_rows(items, limits))
+    if rows == 1:
+        return 0, []
+    # A trunk costs a forward pass, which is worth about a quarter of a full row.
+    saved_as_one = _trunk_length(items) * (rows - 1) - limits.tokens // 4
+    saved_apart, families = 0, []
+    prefix = common_length(items[0].ids, items[-1].ids)
+    cuts = [cut for cut in range(1, len(items)) if common_length(items[cut - 1].ids, items[cut].ids) == prefix]
+    if depth < _DEEPEST_TRUNK_SEARCH:
+        for start, stop in pairwise([0, *cuts, len(items)]):
+            saved, found = _find_families(items[start:stop], limits, depth + 1)
+            saved_apart += saved
+            families += found
+    return (saved_as_one, [items]) if saved_as_one > saved_apart else (saved_apart, families)

@@ -1,0 +1,34 @@
+"""Which examples make up each optimizer step. That depends on the seed, the data and the step number alone."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+Example = dict[str, Any]
+
+
+def epoch_order(dataset: Any, epoch: int, seed: int, shuffle: bool) -> np.ndarray:
+    if hasattr(dataset, "epoch_indices"):
+        return np.asarray(dataset.epoch_indices(epoch, seed, shuffle))
+    return np.random.default_rng([seed, epoch]).permutation(len(dataset)) if shuffle else np.arange(len(dataset))
+
+
+class StepPlan:
+    """The indices of each step in one epoch. The last step takes what is left, unless `drop_last`."""
+
+    def __init__(self, dataset: Any, batch_size: int, seed: int, shuffle: bool, drop_last: bool = False) -> None:
+        self.dataset, self.batch_size, self.seed, self.shuffle = dataset, batch_size, seed, shuffle
+        size = len(epoch_order(dataset, 0, seed, shuffle=False))
+        self.steps = size // batch_size if drop_last else -(-size // batch_size)
+        self.epoch = 0
+        self.skip_once = 0
+
+    def __len__(self) -> int:
+        return self.steps
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = epoch_order(self.dataset, self.epoch, self.seed, self.shuffle)
+        first, self.skip_once = self.skip_once, 0
+        for step in range(first, self.steps):
+            yield order[step * self.batch_size : (step + 1) * self.batch_size].tolist()

@@ -1,0 +1,204 @@
+"""A Trainer whose optimizer step is a fixed set of examples, however they are spread over ranks and passes."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+from transformers import Trainer, TrainerCallback
+from transformers.trainer_utils import has_length
+
+from hftrain.batching.loader import Step, StepLoader, StreamLoader
+from hftrain.batching.memory import token_budget
+from hftrain.batching.packing import Limits, padded_groups
+from hftrain.batching.plan import Example, StepPlan
+from hftrain.config.schema import Config
+from hftrain.console import log
+from hftrain.engine import engine_name
+from hftrain.errors import UserError
+
+_EVAL_EXAMPLES_AT_ONCE = 256
+
+
+@dataclass
+class MicroBatch:
+    inputs: dict[str, Any]
+    size: int
+    """Its number of examples; 0 for a filler."""
+
+
+class StepTrainer(Trainer):
+    """The loss of a step is the sum of `summed_loss` over its micro-batches, divided by `count`.
+
+    As it stands, this trains any model that returns its mean loss over examples. Trainer sees each step as one
+    batch, so it accumulates nothing itself.
+    """
+
+    def __init__(self, *, run_config: Config, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.run_config = run_config
+        self.limits = Limits(0, run_config.args.get("per_device_train_batch_size"))
+        self._tokens_since_log, self._seconds_since_log = 0, 0.0
+        self.add_callback(_PrepareOnTrainBegin(self))
+
+    # What a method overrides.
+
+    def count(self, examples: Sequence[Example]) -> int:
+        """What the summed loss of these examples is divided by."""
+        return len(examples)
+
+    def split(self, examples: Sequence[Example]) -> list[list[Any]]:
+        """The micro-batches of every rank. All ranks compute the same split, so they need not talk."""
+        lengths = [len(example["input_ids"]) if "input_ids" in example else 1 for example in examples]
+        return padded_groups(lengths, self.limits, self.args.world_size)
+
+    def collate(self, examples: Sequence[Example], part: Any | None) -> Any:
+        """The input of `summed_loss` for one part of `split`; for None, one whose loss and gradient are zero."""
+        chosen = [examples[index] for index in part or [0]]
+        return MicroBatch(self._prepare_inputs(self.data_collator(chosen)), len(part or []))
+
+    def summed_loss(self, model: nn.Module, batch: Any) -> Tensor:
+        outputs = model(**batch.inputs)
+        loss = outputs if isinstance(outputs, Tensor) else outputs["loss"] if isinstance(outputs, dict) else outputs[0]
+        return loss * batch.size
+
+    def prepare(self) -> None:
+        """Runs once, when the model is on its devices and before its first batch."""
+        shards = 1 if engine_name() in ("single", "ddp") else self.args.world_size
+        budget = self.run_config.packing.token_budget or token_budget(self.model, self.args, shards)
+        self.limits.tokens = min(gather_object([budget]))
+
+    def passes(self) -> AbstractContextManager[Any]:
+        """Held around the forward and backward passes of a step, and around evaluation."""
+        return nullcontext()
+
+    # The seams of Trainer.
+
+    def get_train_dataloader(self) -> Any:
+        config, args = self.run_config, self.args
+        if not has_length(self.train_dataset):
+            stream = StreamLoader(self.train_dataset, config.train_batch_size)
+            self.callback_handler.callbacks.insert(0, stream)  # Its file must be there before the checkpoint is sealed.
+            return stream
+        plan = StepPlan(
+            self.train_dataset, config.train_batch_size, config.seed, config.data.shuffle, args.dataloader_drop_last
+        )
+        if not plan.steps:
+            raise UserError("There are fewer examples than train_batch_size. Remove args.dataloader_drop_last.")
+        return StepLoader(plan, args.dataloader_num_workers)
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        dataloader.resume(num_batches, self.args.resume_from_checkpoint)
+        return dataloader
+
+    def get_total_train_batch_size(self, args: Any) -> int:
+        return self.run_config.train_batch_size
+
+    def training_step(self, model: nn.Module, inputs: Step, num_items_in_batch: Any = None) -> Tensor:
+        started, examples = time.perf_counter(), inputs["examples"]
+        model.train()
+        if callable(getattr(self.optimizer, "train", None)):
+            self.optimizer.train()
+        while (loss := self._try_step(model, examples)) is None:
+            model.zero_grad()
+            torch.cuda.empty_cache()
+            self.limits.tokens //= 2
+            log.warning("Out of memory; repeating the step with %d tokens a pass.", self.limits.tokens)
+        tokens = sum(len(example["input_ids"]) for example in examples if "input_ids" in example)
+        self.state.num_input_tokens_seen += tokens
+        self._tokens_since_log += tokens
+        self._seconds_since_log += time.perf_counter() - started
+        return loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        if "loss" in logs and self._tokens_since_log:
+            logs["tokens_per_second"] = round(self._tokens_since_log / self._seconds_since_log, 1)
+            self._tokens_since_log, self._seconds_since_log = 0, 0.0
+        super().log(logs, start_time)
+
+    def evaluate(
+        self, eval_dataset: Any = None, ignore_keys: Any = None, metric_key_prefix: str = "eval"
+    ) -> dict[str, float]:
+        """The loss over all eval data, and over each source when there are several."""
+        started = time.perf_counter()
+        datasets = self.eval_dataset if eval_dataset is None else eval_dataset
+        datasets = datasets if isinstance(datasets, dict) else {"": datasets}
+        totals = {name: self._total_loss(dataset) for name, dataset in datasets.items()}
+        scores = {"loss": sum(loss for loss, _ in totals.values()) / max(sum(n for _, n in totals.values()), 1)}
+        if len(totals) > 1:
+            scores |= {f"{name}_loss": loss / max(count, 1) for name, (loss, count) in totals.items()}
+        scores |= self.eval_scores() | {"runtime": round(time.perf_counter() - started, 3)}
+        metrics = {f"{metric_key_prefix}_{name}": value for name, value in scores.items()}
+        self.log(metrics)
+        self.control = self.callback_handler.on_evaluate(self.args, self.state, self.control, metrics)
+        return metrics
+
+    def eval_scores(self) -> dict[str, float]:
+        """Further metrics, from what `summed_loss` noted on each rank during this evaluation."""
+        return {}
+
+    # The rest.
+
+    def own_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, bool]]:
+        """This rank's micro-batches, each with whether it is the last."""
+        shares = self.split(examples)
+        own = shares[self.args.process_index]
+        # DDP talks once a step. The other engines talk in every pass, so all ranks must make equally many.
+        passes = max(1, len(own) if engine_name() in ("single", "ddp") else max(map(len, shares)))
+        for number in range(passes):  # Popping lets go of what a finished part holds.
+            yield self.collate(examples, own.pop(0) if own else None), number == passes - 1
+
+    def eval_chunks(self, dataset: Any) -> Iterator[list[Example]]:
+        """The dataset in pieces. While one is in use, the model is ready to be evaluated."""
+        if not self.limits.tokens:
+            self.prepare()
+        self.model.eval()
+        if callable(getattr(self.optimizer, "eval", None)):
+            self.optimizer.eval()
+        with torch.no_grad(), self.accelerator.autocast(), self.passes():
+            for start in range(0, len(dataset), _EVAL_EXAMPLES_AT_ONCE):
+                yield [dataset[index] for index in range(start, min(start + _EVAL_EXAMPLES_AT_ONCE, len(dataset)))]
+
+    def _total_loss(self, dataset: Any) -> tuple[float, int]:
+        loss, count = 0.0, 0
+        for examples in self.eval_chunks(dataset):
+            count += self.count(examples)
+            loss += sum(self.summed_loss(self.model, batch).item() for batch, _ in self.own_batches(examples))
+        return sum(gather_object([loss])), count
+
+    def _try_step(self, model: nn.Module, examples: Sequence[Example]) -> Tensor | None:
+        """This rank's part of the step's loss; None if the step ran out of memory and can be repeated."""
+        # Every engine averages over ranks, and Trainer does the same to the logged loss.
+        scale = self.args.world_size / max(self.count(examples), 1)
+        total = torch.zeros((), device=self.args.device)
+        options = {"scale_wrt_gas": False} if self.is_deepspeed_enabled else {}
+        try:
+            with self.passes():
+                for batch, is_last in self.own_batches(examples):
+                    self.accelerator.sync_gradients = is_last
+                    with self.accelerator.no_sync(model) if engine_name() == "ddp" and not is_last else nullcontext():
+                        with self.compute_loss_context_manager():
+                            loss = self.summed_loss(model, batch) * scale
+                        self.accelerator.backward(loss, **options)
+                    total += loss.detach()
+        except torch.OutOfMemoryError as error:
+            # Other ranks would be left waiting in a collective, so only a lone process can start again.
+            if engine_name() == "single" and self.limits.tokens >= 128:
+                return None
+            raise UserError(
+                "Out of memory. Lower packing.token_budget or data.max_length, or add "
+                "args.activation_checkpointing=true or peft=qlora."
+            ) from error
+        return total
+
+
+class _PrepareOnTrainBegin(TrainerCallback):
+    def __init__(self, trainer: StepTrainer) -> None:
+        self.trainer = trainer
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self.trainer.prepare()

@@ -1,0 +1,45 @@
+"""Which engine runs the job, and the check that it is the one that was asked for."""
+
+import os
+from typing import Any
+
+from hftrain.errors import UserError
+
+
+def world_size() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def engine_name() -> str:
+    """single, ddp, deepspeed or fsdp. `check_engine` makes sure that it is what the Trainer really uses."""
+    if env_flag("ACCELERATE_USE_DEEPSPEED"):
+        return "deepspeed"
+    if env_flag("ACCELERATE_USE_FSDP"):
+        return "fsdp"
+    return "ddp" if world_size() > 1 else "single"
+
+
+def env_flag(name: str) -> bool:
+    return os.environ.get(name, "").lower() in ("1", "true", "yes")
+
+
+def check_engine(trainer: Any) -> None:
+    """Accelerate falls back to another engine, or to lone processes, without a word."""
+    processes = trainer.accelerator.num_processes
+    kind = trainer.accelerator.distributed_type.value.lower()
+    actual = kind if kind in ("deepspeed", "fsdp") else "ddp" if processes > 1 else "single"
+    if (actual, processes) != (engine_name(), world_size()):
+        raise UserError(
+            f"The launch asked for {engine_name()} on {world_size()} process(es), but Accelerate set up {actual} on "
+            f"{processes}. FSDP needs GPUs, and use_cpu must be false in the Accelerate file. On a CPU, use "
+            "accelerate_configs/ddp.yaml or a DeepSpeed file with --mixed_precision no."
+        )
+
+
+def check_launch() -> None:
+    """With MULTI_CPU and no MPI, `accelerate launch` starts one process, however many were asked for."""
+    if env_flag("ACCELERATE_USE_CPU") and "MASTER_ADDR" in os.environ and "LOCAL_RANK" not in os.environ:
+        raise UserError(
+            "The launch asked for several CPU processes, but Accelerate started one. Use --config_file "
+            "accelerate_configs/ddp.yaml --num_processes N --mixed_precision no, which also runs on a CPU."
+        )

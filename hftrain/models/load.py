@@ -1,0 +1,126 @@
+"""Load a model's config and weights, from a full model or an adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from hftrain.config.schema import Config
+from hftrain.errors import UserError, did_you_mean
+from hftrain.models.source import adapter_config, resolve_model
+
+# For each kind of model: its Auto class, its PEFT task, and how to describe it.
+KINDS = {
+    "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM", "a causal language model, such as SmolLM2, Llama or GPT-2"),
+    "masked_lm": ("AutoModelForMaskedLM", None, "a masked language model, such as BERT or RoBERTa"),
+    "sequence_classification": ("AutoModelForSequenceClassification", "SEQ_CLS", "a text encoder or decoder"),
+}
+
+
+def auto_class(kind: str) -> Any:
+    return getattr(transformers, KINDS[kind][0])
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        hint = "Add model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
+        raise UserError(
+            f"Cannot load the model '{name}': {str(error).strip().splitlines()[0]} "
+            + (hint or "Check model.name and model.revision; a private or gated model needs 'hf auth login'.")
+        ) from error
+
+
+def weights_source(name: str, revision: str | None) -> tuple[str, str | None, str | None]:
+    """The full model's name and revision, and the adapter on top of it, if any."""
+    name = resolve_model(name)
+    with loading(name):
+        adapter = adapter_config(name, revision)
+    return (adapter["base_model_name_or_path"], adapter.get("revision"), name) if adapter else (name, revision, None)
+
+
+def load_model_config(config: Config) -> Any:
+    """The config of `model.name`, checked against the method. It loads no weights."""
+    settings = config.model
+    base, revision, _ = weights_source(str(settings.name), settings.revision)
+    with loading(base):
+        model_config = transformers.AutoConfig.from_pretrained(
+            base, revision=revision, trust_remote_code=settings.trust_remote_code
+        )
+    for name, value in settings.config.items():
+        if not hasattr(model_config, name):
+            hint = did_you_mean(name, model_config.to_dict(), "model.config.")
+            raise UserError(f"model.config.{name} is not a setting of {model_config.model_type} models.{hint}")
+        setattr(model_config, name, value)
+    kind = config.method.model
+    known = type(model_config) in auto_class(kind)._model_mapping or KINDS[kind][0] in getattr(
+        model_config, "auto_map", {}
+    )
+    # BERT and its kin load as causal models too, but see the tokens that they are asked to predict.
+    is_encoder = type(model_config) in auto_class("masked_lm")._model_mapping
+    if not known or (kind == "causal_lm" and is_encoder and not getattr(model_config, "is_decoder", False)):
+        raise UserError(
+            f"method={config.method.name} needs {KINDS[kind][2]}, but {settings.name} is a "
+            f"{model_config.model_type} model. Change model.name or method."
+        )
+    return model_config
+
+
+def context_length(config: Config) -> int | None:
+    if config.model.target:
+        return None
+    text_config = load_model_config(config).get_text_config()
+    return getattr(text_config, "max_position_embeddings", None)
+
+
+def load_weights(name: str, kind: str, revision: str | None = None, trainable: bool = False, **options: Any) -> Any:
+    """A full model, or a PeftModel on its base, with the generation config that was saved beside the weights."""
+    base, base_revision, adapter = weights_source(name, revision)
+    with loading(base):
+        model = auto_class(kind).from_pretrained(base, revision=base_revision, **options)
+    if adapter is None:
+        return model
+    import peft
+
+    with loading(adapter):
+        tokenizer = (
+            transformers.AutoTokenizer.from_pretrained(adapter, revision=revision) if _has_tokenizer(adapter) else ()
+        )
+        grow_embeddings(model, len(tokenizer))
+        if model.can_generate() and Path(adapter, "generation_config.json").is_file():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+        return peft.PeftModel.from_pretrained(model, adapter, revision=revision, is_trainable=trainable)
+
+
+def load_trained(
+    name: str | Path,
+    kind: str = "causal_lm",
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+    dtype: Any = None,
+) -> Any:
+    """A model to evaluate or export: on the CPU, in eval mode and, unless told otherwise, in float32."""
+    name = resolve_model(str(name))
+    options = {"dtype": dtype or torch.float32, "trust_remote_code": trust_remote_code}
+    if Path(name, "config.json").is_file():  # Beside an adapter, it holds a classifier's labels.
+        options["config"] = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    return load_weights(name, kind, revision, **options).eval()
+
+
+def embedding_rows(model: Any) -> int:
+    weight = model.get_input_embeddings().weight
+    return getattr(weight, "ds_shape", weight.shape)[0]
+
+
+def grow_embeddings(model: Any, vocabulary: int) -> None:
+    if vocabulary > embedding_rows(model):
+        model.resize_token_embeddings(vocabulary)
+
+
+def _has_tokenizer(adapter: str) -> bool:
+    return Path(adapter, "tokenizer_config.json").is_file()

@@ -1,0 +1,129 @@
+"""Build the model that a run trains: its precision, its vocabulary and its adapter."""
+
+import dataclasses
+import importlib.util
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+import transformers
+
+from hftrain.config.schema import Config
+from hftrain.engine import engine_name
+from hftrain.errors import UserError, did_you_mean, missing_extra
+from hftrain.models.load import KINDS, grow_embeddings, load_weights
+from hftrain.models.source import resolve_model
+
+
+def weight_dtype(config: Config, args: Any) -> torch.dtype:
+    """Trained weights stay float32 under mixed precision, since small updates vanish in 16 bits."""
+    if config.model.dtype != "auto":
+        return getattr(torch, config.model.dtype)
+    if config.peft.name == "none" or not (args.bf16 or args.fp16):
+        return torch.float32
+    return torch.bfloat16 if args.bf16 else torch.float16
+
+
+def load_trainable(
+    config: Config, args: Any, model_config: Any, vocabulary: int, new_token_ids: Sequence[int], weights_from: Any
+) -> Any:
+    settings, dtype = config.model, weight_dtype(config, args)
+    options = {"config": model_config, "dtype": dtype, "trust_remote_code": settings.trust_remote_code}
+    if settings.attn_implementation:
+        options["attn_implementation"] = settings.attn_implementation
+    if config.method.model == "sequence_classification":
+        options["ignore_mismatched_sizes"] = True  # A head for other labels is replaced.
+    if config.peft.name == "qlora":
+        options |= _quantisation(dtype, args.device)
+    name = resolve_model(str(weights_from or settings.name))
+    if weights_from and Path(name, "config.json").is_file() and not Path(name, "adapter_config.json").is_file():
+        model_config.get_text_config().vocab_size = _saved_vocabulary(name, settings.trust_remote_code)
+    # An adapter records its base model's name, and must find it from any working directory.
+    name = str(Path(name).absolute()) if Path(name).is_dir() else name
+    model = load_weights(name, config.method.model, None if weights_from else settings.revision, True, **options)
+    if isinstance(model, peft.PeftModel):
+        return _continue_adapter(model, config, new_token_ids)
+    grow_embeddings(model, vocabulary)
+    return add_adapter(model, config, new_token_ids)
+
+
+def add_adapter(model: Any, config: Config, new_token_ids: Sequence[int]) -> Any:
+    if config.peft.name == "none":
+        return model
+    options = {"task_type": KINDS[config.method.model][1] if config.model.name else None} | lora_options(config)
+    if new_token_ids and "trainable_token_indices" not in options:
+        names = {module: name for name, module in model.named_modules()}
+        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+        layers = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
+        options["trainable_token_indices"] = {names[layer]: sorted(new_token_ids) for layer in layers}
+    try:
+        return peft.get_peft_model(model, peft.LoraConfig(**options), revision=config.model.revision)
+    except (ValueError, TypeError) as error:
+        raise UserError(f"peft: {error}") from error
+
+
+def lora_options(config: Config) -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(peft.LoraConfig)}
+    for name, value in config.peft.options.items():
+        if name not in fields:
+            raise UserError(f"peft.{name} is not a field of LoraConfig.{did_you_mean(name, fields, 'peft.')}")
+        if type(fields[name].default) in (int, float) and type(value) not in (int, float):
+            raise UserError(f"peft.{name}={value!r}: it should be a number.")
+    return config.peft.options
+
+
+def _continue_adapter(model: Any, config: Config, new_token_ids: Sequence[int]) -> Any:
+    """Starting from an adapter trains it further, so that the result still needs only the original base model."""
+    if config.peft.name == "none":
+        return model.merge_and_unload().requires_grad_(True)
+    saved = model.peft_config["default"]
+    for name in ("r", "lora_alpha"):
+        if config.peft.options.get(name, getattr(saved, name)) != getattr(saved, name):
+            raise UserError(
+                f"The adapter to start from has {name}={getattr(saved, name)}. Set peft.{name} to that, or merge "
+                "it with 'hftrain export' and start from the result."
+            )
+    return model
+
+
+def _quantisation(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise missing_extra("peft=qlora", "qlora")
+    sharded = engine_name() in ("deepspeed", "fsdp")
+    settings = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_storage=dtype if sharded else torch.uint8,  # Engines shard floating-point tensors only.
+    )
+    return {"quantization_config": settings} | ({} if sharded else {"device_map": {"": device}})
+
+
+def _saved_vocabulary(folder: str, trust_remote_code: bool) -> int:
+    return (
+        transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+        .get_text_config()
+        .vocab_size
+    )
+
+
+def check_vocabulary(
+    config: Config, model_config: Any, tokenizer: Any, summary: dict[str, Any], new_token_ids: Sequence[int]
+) -> None:
+    size = getattr(model_config.get_text_config(), "vocab_size", None)
+    largest = summary.get("max_token_id", 0)
+    if size and largest >= max(size, len(tokenizer) if new_token_ids else 0):
+        raise UserError(
+            f"The data has token id {largest}, but {config.model.name} has only {size} embeddings. Use the model's own "
+            "tokenizer, or list added tokens in model.new_tokens."
+        )
+
+
+def set_stop_tokens(model: Any, stop_token_ids: Sequence[int]) -> None:
+    """Make generation end where the training answers end."""
+    if stop_token_ids and (settings := getattr(model, "generation_config", None)):
+        known = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
+        settings.eos_token_id = [token for token in dict.fromkeys([*stop_token_ids, *known]) if token is not None]

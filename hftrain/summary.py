@@ -1,0 +1,48 @@
+"""The lines that describe a job before it starts."""
+
+import math
+from typing import Any
+
+from transformers.trainer_utils import has_length
+
+from hftrain.batching.memory import parameter_count
+from hftrain.build import Job
+from hftrain.console import log
+from hftrain.engine import engine_name, world_size
+
+
+def parameter_counts(model: Any) -> tuple[int, int]:
+    """Trainable, and all."""
+    counts = [(parameter_count(parameter), parameter.requires_grad) for parameter in model.parameters()]
+    return sum(count for count, trainable in counts if trainable), sum(count for count, _ in counts)
+
+
+def total_steps(job: Job) -> int:
+    if job.args.max_steps > 0:
+        return job.args.max_steps
+    per_epoch = len(job.data.train) / job.config.train_batch_size
+    return math.ceil(job.args.num_train_epochs * (int if job.args.dataloader_drop_last else math.ceil)(per_epoch))
+
+
+def describe(job: Job, model: Any) -> None:
+    config, args, data = job.config, job.args, job.data
+    trainable, total = parameter_counts(model)
+    tuning = "full tuning" if config.peft.name == "none" else config.peft.name
+    precision = (
+        "bf16" if args.bf16 else "fp16" if args.fp16 else str(next(model.parameters()).dtype).removeprefix("torch.")
+    )
+    amounts = [f"{len(data.train):,} examples" if has_length(data.train) else "a stream"]
+    if data.summary.get("tokens"):
+        amounts.append(f"{data.summary['tokens']:,} tokens")
+    if data.summary.get("supervised_tokens"):
+        amounts.append(f"{data.summary['supervised_tokens']:,} supervised")
+    if data.eval:
+        amounts.append(f"{sum(map(len, data.eval.values())):,} held out")
+    log.info("Model      %s (%s, %s)", config.model.name or config.model.target, config.method.name, tuning)
+    log.info("Trainable  %s of %s parameters (%.2f%%)", f"{trainable:,}", f"{total:,}", 100 * trainable / total)
+    log.info("Data       %s", ", ".join(amounts))
+    log.info(
+        "Batch      %d examples a step, %s steps, learning rate %g",
+        *(config.train_batch_size, f"{total_steps(job):,}", args.learning_rate),
+    )
+    log.info("Engine     %s, %d x %s, %s", engine_name(), world_size(), args.device.type, precision)
