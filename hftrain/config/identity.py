@@ -23,7 +23,7 @@ _FREE_ARGS = (
 _FREE_KEYS = {
     "method": ("*_learning_rate",),  # args.learning_rate holds the one that applies.
     "model": ("attn_implementation", "trust_remote_code"),
-    "data": ("eval", "num_proc", "workers", "cache*"),
+    "data": ("eval", "eval_split", "skip_bad_rows"),
     "args": _FREE_ARGS,
 }
 

@@ -15,6 +15,7 @@ from hftrain.config.compose import to_yaml
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.runs import folder as files
+from hftrain.runs.checkpoints import list_checkpoints, read_seal
 from hftrain.runs.secrets import redact
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "trl", "deepspeed")
@@ -39,7 +40,8 @@ def now() -> str:
 
 def first_state(folder: Path) -> dict[str, Any]:
     """The state of a new run. Files of someone else's that it would replace are renamed."""
-    for name in (files.CONFIG, files.METRICS, "final"):
+    lost_its_state = any("run_id" in read_seal(path) for path in list_checkpoints(folder))
+    for name in () if lost_its_state else (files.CONFIG, files.METRICS, "final"):
         if (path := folder / name).exists():
             log.warning("%s was there before this run. Renamed it to %s.", path, keep_as(path, f"earlier-{name}").name)
     return {"format_version": files.FORMAT_VERSION, "run_id": None, "status": None, "step": 0, "starts": [], "done": {}}
