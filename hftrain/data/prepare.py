@@ -1,0 +1,167 @@
+"""From the `data` config to the examples that a run trains and evaluates on."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from hftrain.config.schema import Config
+from hftrain.config.targets import locate
+from hftrain.console import log
+from hftrain.data.cache import Encoded, encode_source, encoder_digest, measure
+from hftrain.data.encoder import Encoder
+from hftrain.data.mixing import Mixture
+from hftrain.data.prepared import PreparedData
+from hftrain.data.records import Record
+from hftrain.data.sources import Source, find_sources, refuse_row, skip_row
+from hftrain.data.stream import Stream
+from hftrain.data.summary import count_lines, nothing_to_learn, summarize
+from hftrain.errors import UserError
+
+DEFAULT_MAX_LENGTH = 4096
+
+
+def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> PreparedData:
+    data = config.data
+    if data.eval_fraction and (data.streaming or data.eval):
+        other = "data.streaming" if data.streaming else "data.eval"
+        raise UserError(f"data.eval_fraction cannot be used with {other}. Give the held-out rows as data.eval alone.")
+    sources, eval_sources = find_sources(data, "train"), find_sources(data, "eval")
+    on_error = skip_row if data.skip_bad_rows else refuse_row
+    encoder = locate(config.method.encoder, "method.encoder")(config, tokenizer, _max_length(config, context_length))
+    encoder.fit(record for source in sources for record in source.records(on_error))
+    settings = encoder_digest(encoder)
+
+    held_out = [_encode(source, encoder, settings) for source in eval_sources]
+    if data.streaming:
+        train: Any = Stream(sources, encoder)
+        parts = [_sample(reader, encoder) for reader in train.readers]
+        identity = [settings, *(source.digest(sampled=True) for source in sources)]
+    else:
+        parts = [_encode(source, encoder, settings) for source in sources]
+        if data.eval_fraction:
+            parts, held_out = map(list, zip(*(_hold_out(part, config) for part in parts), strict=True))
+        train = _combine(parts)
+        identity = [hashlib.sha256(part.stats["digest"].tobytes()).hexdigest() for part in parts]
+        if "strftime_now" in str(tokenizer.chat_template):  # Today's date in the tokens must not prevent a resume.
+            identity = [settings, *(source.digest() for source in sources)]
+
+    summary = _summary(parts, held_out, encoder)
+    _report(parts + held_out, summary, encoder)
+    if getattr(tokenizer, "hftrain_default_template", False):
+        _settle_default_template(tokenizer, summary)
+    return PreparedData(
+        train=train,
+        eval={part.source.name: part.examples for part in held_out},
+        fingerprint=hashlib.sha256(" ".join(identity).encode()).hexdigest()[:32],
+        summary=summary,
+        stop_token_ids=sorted({token for part in parts for token in part.stop_token_ids}),
+        new_token_ids=getattr(tokenizer, "hftrain_new_token_ids", []),
+        encoder=encoder,
+        eval_records=lambda: _records(held_out),
+    )
+
+
+def _max_length(config: Config, context_length: int | None) -> int:
+    wanted = config.data.max_length
+    if wanted and context_length and wanted > context_length:
+        raise UserError(f"data.max_length={wanted} is more than the model's context of {context_length}. Lower it.")
+    return wanted or min(context_length or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+
+
+def _encode(source: Source, encoder: Encoder, settings: str) -> Encoded:
+    part = encode_source(source, encoder, settings)
+    if not len(part.stats):
+        raise nothing_to_learn(source, part.counts, part.skipped, encoder.max_length)
+    return part
+
+
+def _sample(reader: Any, encoder: Encoder) -> Encoded:
+    """A stream's first block, which stands for it in the summary."""
+    encoder.counts.clear()
+    block = reader.block()
+    stats = measure(list(enumerate(block)), encoder)
+    return Encoded(reader.source, block, stats, dict(encoder.counts), sorted(encoder.stop_token_ids), reader.skipped)
+
+
+def _hold_out(part: Encoded, config: Config) -> tuple[Encoded, Encoded]:
+    """Split by row, so that the pieces of one document or chat stay on one side."""
+    rows = np.unique(part.stats["row"])
+    count = max(round(len(rows) * config.data.eval_fraction), 1)
+    if count >= len(rows):
+        raise UserError(f"data.eval_fraction leaves none of the {len(rows)} rows of {part.source.label} to train on.")
+    held = np.isin(part.stats["row"], np.random.default_rng(config.seed).permutation(rows)[:count])
+    return part.select(~held), replace(part.select(held), counts={}, skipped=[])
+
+
+def _combine(parts: list[Encoded]) -> Any:
+    if len(parts) == 1:
+        return parts[0].examples
+    from datasets import concatenate_datasets
+
+    examples = concatenate_datasets([part.examples for part in parts])
+    weights = [part.source.config.weight for part in parts]
+    if not any(weights):
+        return examples
+    return Mixture(examples, [len(part.stats) for part in parts], [weight or 1.0 for weight in weights])
+
+
+def _records(parts: list[Encoded]) -> Iterator[Record]:
+    for part in parts:
+        rows = set(part.stats["row"].tolist())
+        for index, (_, _, record) in enumerate(islice(part.source.read(), max(rows) + 1)):
+            if index in rows and isinstance(record, Record):
+                yield record
+
+
+def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) -> dict[str, Any]:
+    def entry(part: Encoded) -> dict[str, Any]:
+        source = part.source
+        return {
+            "name": source.name,
+            "path": source.label,
+            "hub_id": source.config.path if source.files[0].path is None else None,
+            "weight": source.config.weight,
+            "examples": len(part.stats),
+            "counts": part.counts,
+            "columns": source.columns(),
+        }
+
+    stats = np.concatenate([part.stats for part in parts])
+    summary = summarize(stats)
+    summary["max_token_id"] = max(int(part.stats["max_id"].max()) for part in parts + held_out)
+    return summary | {
+        "max_length": encoder.max_length,
+        "streaming": encoder.config.data.streaming,
+        "counts": dict(sum((Counter(part.counts) for part in parts), Counter())),
+        "sources": [entry(part) for part in parts],
+        "eval_sources": [entry(part) for part in held_out],
+        "eval_examples": sum(len(part.stats) for part in held_out),
+        "eval_overlap": sum(int(np.isin(part.stats["digest"], stats["digest"]).sum()) for part in held_out),
+    }
+
+
+def _report(parts: list[Encoded], summary: dict[str, Any], encoder: Encoder) -> None:
+    for part in parts:
+        for lost, line in count_lines(part.counts, encoder.max_length):
+            (log.warning if lost else log.info)("%s: %s.", part.source.label, line)
+        for error in part.skipped:
+            log.warning("Skipped %s", error)
+    if overlap := summary["eval_overlap"]:
+        log.warning("%d of the %d held-out examples are also in the training data.", overlap, summary["eval_examples"])
+
+
+def _settle_default_template(tokenizer: Any, summary: dict[str, Any]) -> None:
+    """Keep the default template only if chats were written with it."""
+    parts = {part for source in summary["sources"] for part in source["columns"]}
+    if parts & {"messages", "prompt", "chosen"} or summary["counts"].get("label_as_answer"):
+        log.info(
+            "The model has no chat template, so a plain one (User: ... Assistant: ...%s) is used and saved with it.",
+            tokenizer.eos_token,
+        )
+    else:
+        tokenizer.chat_template = None

@@ -1,0 +1,115 @@
+"""Fetch data from a URL or the Hub. The files are then read like any others, so no type is guessed."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import urllib.request
+from http.client import HTTPException
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from filelock import FileLock
+
+from hftrain.config.data import SourceConfig
+from hftrain.console import log
+from hftrain.errors import UserError
+
+PARALLEL_BYTES = 32 << 20
+_CHUNK_BYTES = 8 << 20
+_CONNECTIONS = 8
+
+
+def cache_folder(name: str) -> Path:
+    """hftrain's folder in the cache of `datasets`, found without importing it."""
+    home = os.environ.get("HF_HOME") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    folder = Path(os.environ.get("HF_DATASETS_CACHE") or Path(home, "datasets"), "hftrain", name).expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"Cannot write the data cache ({error}). Set HF_DATASETS_CACHE to another folder.") from error
+    return folder
+
+
+def public_url(url: str) -> str:
+    """The URL without its query or login, which may be secrets."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+
+def download(url: str) -> Path:
+    """The local copy of a URL, fetched again unless the server says that it is unchanged."""
+    target = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:32]
+    stamp, partial = target.with_suffix(".version"), target.with_suffix(".partial")
+    with FileLock(target.with_suffix(".lock")):
+        try:
+            with urllib.request.urlopen(url, timeout=60) as reply:
+                size = int(reply.headers.get("Content-Length", -1))
+                version = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
+                if version and target.exists() and stamp.exists() and stamp.read_text() == f"{version} {size}":
+                    return target
+                ranged = size >= PARALLEL_BYTES and reply.headers.get("Accept-Ranges") == "bytes"
+                partial.unlink(missing_ok=True)
+                if not (ranged and _download_in_parallel(reply.url, partial)):
+                    with partial.open("wb") as file:
+                        shutil.copyfileobj(reply, file)
+            if size not in (-1, partial.stat().st_size):
+                raise OSError(f"only {partial.stat().st_size:,} of {size:,} bytes arrived")
+        except (OSError, HTTPException, ValueError) as error:
+            partial.unlink(missing_ok=True)
+            cause = type(error).__name__ if isinstance(error, HTTPException | ValueError) else error
+            if not target.exists():
+                raise UserError(f"Cannot download {public_url(url)}: {cause}. Check the address.") from None
+            log.warning("Cannot download %s (%s). Using the copy from an earlier run.", public_url(url), cause)
+            return target
+        partial.replace(target)
+        stamp.write_text(f"{version} {size}")
+    return target
+
+
+def _download_in_parallel(url: str, path: Path) -> bool:
+    try:
+        import hf_transfer
+    except ImportError:
+        return False
+    try:
+        hf_transfer.download(url, str(path), _CONNECTIONS, _CHUNK_BYTES, parallel_failures=3, max_retries=5)
+    except Exception:  # It raises nothing narrower.
+        log.warning("The parallel download of %s failed. Using one connection.", public_url(url))
+        return False
+    return True
+
+
+def hub_splits(source: SourceConfig) -> dict[str, list[str]]:
+    """The files of each split of a Hub data set, as hf:// addresses that name a commit."""
+    import datasets
+
+    key = json.dumps([source.path, source.subset, source.revision])
+    remembered = cache_folder("hub") / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    with FileLock(remembered.with_suffix(".lock")):
+        try:
+            builder = datasets.load_dataset_builder(source.path, source.subset, revision=source.revision)
+            splits = {str(split): list(files) for split, files in builder.config.data_files.items()}
+        except Exception as error:  # The client raises many kinds, and each means the same to the user.
+            if remembered.exists():
+                log.warning("Cannot reach %s on the Hub. Using the files from an earlier run.", source.path)
+                return json.loads(remembered.read_text())
+            raise UserError(
+                f"'{source.path}' is not a file or folder here, and cannot be loaded from the Hub: {error}\n"
+                "Check the name, data.subset and data.revision; for private data, run 'hf auth login'."
+            ) from error
+        remembered.write_text(json.dumps(splits))
+    return splits
+
+
+def hub_download(address: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    parts = re.fullmatch(r"hf://datasets/([^@]+)@([^/]+)/(.+)", address)
+    if parts is None:
+        return download(address)
+    try:
+        return Path(hf_hub_download(parts[1], parts[3], repo_type="dataset", revision=parts[2]))
+    except Exception as error:
+        raise UserError(f"Cannot download {address}: {error}") from error

@@ -1,0 +1,159 @@
+"""Examples for next-token training: chats, documents and rows that are already tokens."""
+
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+from hftrain.data.encoder import Encoder, Example
+from hftrain.data.masks import ChatMasker, Escaper
+from hftrain.data.records import IGNORE, BadRow, Message, Record
+from hftrain.data.shapes import column_hint
+from hftrain.data.tokens import Marked, SpanTokenizer, Tokens, own_prefix
+
+
+class SftEncoder(Encoder):
+    @cached_property
+    def masker(self) -> ChatMasker:
+        """Built on first use, so that documents need no chat template."""
+        return ChatMasker(self.config, self.tokenizer, self.counts)
+
+    @cached_property
+    def tokenize(self) -> SpanTokenizer:
+        return SpanTokenizer(self.tokenizer)
+
+    def settings(self) -> Any:
+        return self.config.method.name
+
+    def encode(self, record: Record) -> list[Example]:
+        (result,) = self.encode_batch([record])
+        if isinstance(result, BadRow):
+            raise result
+        return result
+
+    def encode_batch(self, records: list[Record]) -> list[list[Example] | BadRow]:
+        marked: list[list[Marked] | BadRow | None] = []
+        for record in records:
+            try:
+                marked.append(self.mark(record))
+            except BadRow as cause:
+                marked.append(cause)
+        chats = iter(self.tokenize([text for texts in marked if isinstance(texts, list) for text in texts]))
+        documents = iter(self._documents([r for r, texts in zip(records, marked, strict=True) if texts is None]))
+
+        results: list[list[Example] | BadRow] = []
+        for texts in marked:
+            if isinstance(texts, BadRow):
+                results.append(texts)
+            else:
+                sequences = [next(documents)] if texts is None else list(islice(chats, len(texts)))
+                results.append(self._examples(sequences, is_chat=texts is not None))
+        if any(isinstance(texts, list) for texts in marked):
+            self.stop_token_ids.update(self.tokenizer.convert_tokens_to_ids(list(self.masker.stops)))
+        return results
+
+    def mark(self, record: Record) -> list[Marked] | None:
+        """The record's text with its answers marked, or None if it is a document or tokens."""
+        messages = self._chat(record)
+        if messages is None:
+            return None
+        if record.messages is not None and (record.label or "").lower() == "false":
+            self.counts["dropped_labelled_false"] += 1
+            return []
+        answers = [turn for turn in messages if turn["role"] == "assistant"]
+        if not answers:
+            raise BadRow(f"it has no answer to train on. {column_hint(record.columns)}")
+        if self.config.data.train_on == "last_answer":
+            messages = [t | {"weight": 0} if t["role"] == "assistant" and t is not answers[-1] else t for t in messages]
+        texts = self.masker.mark(messages, record.tools)
+        if not texts:
+            self.counts["dropped_nothing_to_learn"] += 1
+        if self.config.data.train_on == "everything":
+            return [Marked(marked.text, [(0, marked.spans[-1][1])]) for marked in texts[-1:]]
+        return texts
+
+    def _chat(self, record: Record) -> list[Message] | None:
+        if record.messages is not None:
+            if record.chosen:
+                self.counts["chosen_only"] += 1
+            return record.messages + (record.chosen or [])
+        columns = self.config.data.columns
+        if record.label is None or self.config.method.name != "sft" or (columns.text and not columns.label):
+            return None
+        self.counts["label_as_answer"] += 1
+        prompt, label = record.prompt_and_reference()
+        system = [{"role": "system", "content": self.config.data.system}] if self.config.data.system else []
+        return [*system, *prompt, {"role": "assistant", "content": label}]
+
+    @cached_property
+    def _escape(self) -> Escaper:
+        return Escaper(self.config, self.tokenizer, self.counts)
+
+    def _documents(self, records: list[Record]) -> list[Tokens | BadRow]:
+        if not records:
+            return []
+        start, eos = own_prefix(self.tokenizer), self.tokenizer.eos_token_id
+        texts = ["\n\n".join(filter(None, [record.text, record.text_pair])) for record in records]
+        results: list[Tokens | BadRow] = []
+        for record, text, ids in zip(records, texts, self.tokenize.plain(list(map(self._trim, texts))), strict=True):
+            if record.input_ids is not None and record.labels is not None:
+                results.append((record.input_ids, record.labels))
+            elif text.strip():
+                ids = start + ids + ([] if eos is None else [eos])
+                results.append((ids, [IGNORE] * len(start) + ids[len(start) :]))
+                self.stop_token_ids.update([] if eos is None else [eos])
+            else:
+                results.append(([], []))
+        return results
+
+    def _trim(self, text: str) -> str:
+        """Without the BOS and EOS that users often add by hand, so that neither is doubled."""
+        text = text.removesuffix(self._ends[1])
+        return self._escape(text.removeprefix(self._ends[0]))
+
+    @cached_property
+    def _ends(self) -> tuple[str, str]:
+        return self.tokenizer.bos_token if own_prefix(self.tokenizer) else "", self.tokenizer.eos_token or ""
+
+    def _examples(self, sequences: list[Tokens | BadRow], is_chat: bool) -> list[Example] | BadRow:
+        examples = []
+        for sequence in sequences:
+            if isinstance(sequence, BadRow):
+                return sequence
+            ids, labels = sequence
+            if not _teaches(labels):
+                self.counts["dropped_nothing_to_learn"] += 1
+            elif len(ids) <= self.max_length or not _teaches(labels[self.max_length - 1 :]):
+                examples.append({"input_ids": ids[: self.max_length], "labels": labels[: self.max_length]})
+            else:
+                try:
+                    examples += self._shorten(ids, labels, is_chat) if self.keeps_long_row(len(ids)) else []
+                except BadRow as cause:
+                    return cause
+        return examples
+
+    def _shorten(self, ids: list[int], labels: list[int], is_chat: bool) -> list[Example]:
+        limit, policy = self.max_length, self.config.data.overflow
+        is_document = not is_chat and IGNORE not in labels[1:]
+        if policy == "split" or (policy == "auto" and is_document):
+            self.counts["split"] += 1
+            # A piece starts with the last token of the one before, so every token is predicted exactly once.
+            pieces = [
+                {
+                    "input_ids": ids[at : at + limit],
+                    "labels": [IGNORE if at else labels[0], *labels[at + 1 : at + limit]],
+                }
+                for at in range(0, len(ids) - 1, limit - 1)
+            ]
+            return [piece for piece in pieces if _teaches(piece["labels"])]
+        if not _teaches(labels[:limit]):
+            self.counts["dropped_prompt_too_long"] += 1
+            return []
+        self.counts["truncated"] += 1
+        if labels[limit - 1] != IGNORE and labels[limit] != IGNORE:
+            self.counts["lost_stop_token"] += 1
+        return [{"input_ids": ids[:limit], "labels": labels[:limit]}]
+
+
+def _teaches(labels: list[int]) -> bool:
+    """Whether any token is predicted. The first never is."""
+    return labels[1:].count(IGNORE) < len(labels) - 1

@@ -1,0 +1,196 @@
+"""Find the files that `data.train` or `data.eval` names, and read them as records."""
+
+import glob
+import hashlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from hftrain.config.data import DataConfig, SourceConfig
+from hftrain.console import log
+from hftrain.data.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
+from hftrain.data.records import BadRow, Record, RowError
+from hftrain.data.remote import download, hub_download, hub_splits, public_url
+from hftrain.data.shapes import Shaper
+from hftrain.errors import UserError, did_you_mean
+
+Part = Literal["train", "eval"]
+_DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}
+_NOT_DATA = re.compile(r"(^|/)(\.|~\$|__MACOSX)|(^|/)(readme|licen[cs]e|dataset_infos?)(\.\w+)?$", re.IGNORECASE)
+
+
+@dataclass
+class File:
+    name: str
+    path: Path | None = None
+    """None for a file on the Hub, which is fetched when it is first read."""
+
+
+@dataclass
+class Source:
+    name: str
+    config: SourceConfig
+    files: list[File]
+
+    @property
+    def label(self) -> str:
+        """The path, as messages and summaries show it."""
+        return public_url(self.config.path) if "://" in self.config.path else self.config.path
+
+    def columns(self) -> dict[str, str]:
+        """The column that plays each part in the first good row."""
+        first = next(self.records(skip_row), None)
+        return Shaper(self.config).parts(first.columns) if first else {}
+
+    def read(self, first_file: int = 0, first_row: int = 0) -> Iterator[tuple[int, int, Record | RowError]]:
+        """Each row's record or error, after the index of its file and its index in that file."""
+        shaper = Shaper(self.config)
+        for index, file in enumerate(self.files[first_file:], first_file):
+            for number, row in enumerate(read_file(file.path or hub_download(file.name), self.config, file.name)):
+                if index == first_file and number < first_row:
+                    continue
+                try:
+                    yield index, number, row if isinstance(row, RowError) else shaper.record(*row)
+                except BadRow as cause:
+                    yield index, number, RowError(row[0], cause)  # type: ignore[index]
+
+    def records(self, on_error: Callable[[RowError], None]) -> Iterator[Record]:
+        for _, _, record in self.read():
+            if isinstance(record, RowError):
+                on_error(record)
+            else:
+                yield record
+
+    def digest(self, sampled: bool = False) -> str:
+        """Names the content and how it is read. `sampled` takes only the size and both ends of each file."""
+        settings = self.config.model_dump(exclude={"path", "name", "weight"})
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
+        for file in self.files:
+            if file.path is None:
+                digest.update(file.name.encode())
+                continue
+            size = file.path.stat().st_size
+            digest.update(f"{suffix(file.name)} {size}".encode())
+            with file.path.open("rb") as content:
+                if sampled:
+                    digest.update(content.read(1 << 20))
+                    content.seek(max(size - (1 << 20), 0))
+                digest.update(hashlib.file_digest(content, "sha256").digest())
+        return digest.hexdigest()
+
+
+def find_sources(data: DataConfig, part: Part = "train") -> list[Source]:
+    sources: list[Source] = []
+    for config in data.sources(part):
+        name = base = config.name or _default_name(config)
+        while any(source.name == name for source in sources):
+            name = f"{base}_{len(sources) + 1}" if name == base else f"{name}_"
+        sources.append(Source(name, config, _find_files(config, part)))
+    return sources
+
+
+def read_records(data: DataConfig, part: Part = "train") -> Iterator[Record]:
+    """The records of `data.train` or `data.eval` in file order, rows without an answer included."""
+    for source in find_sources(data, part):
+        yield from source.records(skip_row if data.skip_bad_rows else refuse_row)
+
+
+def check_first_rows(data: DataConfig) -> None:
+    """Refuse a missing file or an unknown shape at once, before the libraries are imported."""
+    for part in ("train", "eval"):
+        for config in data.sources(part):
+            if not _is_url(config.path) and not _is_hub_id(config.path):
+                source = Source("", config, _find_files(config, part, quiet=True))
+                for _, _, row in islice(source.read(), 1000):
+                    if isinstance(row, RowError) and not data.skip_bad_rows:
+                        refuse_row(row)
+
+
+def refuse_row(error: RowError) -> None:
+    raise UserError(f"{error}\nTo leave out such rows and count them, set data.skip_bad_rows=true.") from None
+
+
+def skip_row(error: RowError) -> None:
+    log.debug("Skipped %s", error)
+
+
+def _default_name(config: SourceConfig) -> str:
+    steps = [step for step in config.path.split("?")[0].split("/") if re.match(r"[^\W_]", step) and "*" not in step]
+    return re.sub(r"[^\w-]+", "_", config.subset or (steps[-1].split(".")[0] if steps else "data"))
+
+
+def _is_url(path: str) -> bool:
+    return path.startswith(("http://", "https://"))
+
+
+def _is_hub_id(path: str) -> bool:
+    looks_like_file = suffix(path) in ROW_SUFFIXES | DOCUMENT_SUFFIXES or Path(path).exists()
+    return not looks_like_file and re.fullmatch(r"\w[\w.-]*/[\w.-]+", path) is not None
+
+
+def _find_files(config: SourceConfig, part: Part, quiet: bool = False) -> list[File]:
+    if _is_url(config.path):
+        return [File(public_url(config.path), download(config.path))]
+    path = Path(config.path).expanduser()
+    if path.is_dir():
+        paths = _folder_files(path, config, part, quiet)
+    elif path.is_file():
+        paths = [path]
+    elif path.exists():
+        raise UserError(f"data.{part}: {path} is a pipe or a device, which cannot be read twice. Save it as a file.")
+    elif re.search(r"[*?\[]", config.path):
+        paths = [Path(name) for name in sorted(glob.glob(str(path), recursive=True)) if Path(name).is_file()]
+    elif _is_hub_id(config.path):
+        splits = hub_splits(config)
+        return [File(address) for address in splits[_choose_split(list(splits), config, part)]]
+    else:
+        nearby = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        raise UserError(
+            f"data.{part}: {config.path} does not exist.{did_you_mean(str(path), nearby)} Give a file, folder, glob, "
+            "URL or Hub id (owner/name), or several as [a.jsonl,b.jsonl]."
+        )
+    if not paths:
+        raise UserError(
+            f"data.{part}: no data file was found in {config.path}. Name a file, or a glob such as 'x/*.py'."
+        )
+    return [File(str(path), path) for path in paths]
+
+
+def _folder_files(folder: Path, config: SourceConfig, part: Part, quiet: bool) -> list[Path]:
+    if (folder / "dataset_dict.json").is_file():
+        folder /= _choose_split(json.loads((folder / "dataset_dict.json").read_text())["splits"], config, part)
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():  # From save_to_disk.
+        return [folder / entry["filename"] for entry in json.loads((folder / "state.json").read_text())["_data_files"]]
+    names = {path: path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()}
+    found = [path for path, name in names.items() if not _NOT_DATA.search(name)]
+    paths = [path for path in found if suffix(path.name) in ROW_SUFFIXES | DOCUMENT_SUFFIXES]
+    # A folder with train.csv beside test.csv must not train on both.
+    splits = {
+        split: [
+            path for path in paths if re.search(rf"(^|[/_.-]){re.escape(split)}(ing)?[/_.\d-]", names[path].lower())
+        ]
+        for split in (config.split, "train", *_DEFAULT_SPLITS["eval"])
+        if split
+    }
+    splits = {split: files for split, files in splits.items() if files}
+    if config.split or any(
+        suffix(path.name) in ROW_SUFFIXES or path.stem == "train" for path in splits.get("train", [])
+    ):
+        paths = splits[_choose_split(list(splits), config, part)]
+    if not quiet and (left := [names[path] for path in sorted(set(found) - set(paths))]):
+        shown = ", ".join(left[:5]) + (f" and {len(left) - 5} more" if len(left) > 5 else "")
+        log.info("data.%s reads %d of the files in %s, and not %s.", part, len(paths), folder, shown)
+    return paths
+
+
+def _choose_split(splits: list[str], config: SourceConfig, part: Part) -> str:
+    for split in [config.split] if config.split else _DEFAULT_SPLITS[part]:
+        if split in splits:
+            return split
+    key = "data.split" if part == "train" else "data.eval_split"
+    wanted = config.split or _DEFAULT_SPLITS[part][0]
+    raise UserError(f"{config.path} has no split '{wanted}'. Set {key} to one of: {', '.join(splits) or '(none)'}.")

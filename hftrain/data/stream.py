@@ -1,0 +1,89 @@
+"""Training data that is read and tokenized as it is needed, and resumes at the exact example."""
+
+import random
+from collections.abc import Iterator
+from typing import Any
+
+from hftrain.data.cache import encode_rows
+from hftrain.data.encoder import Encoder, Example
+from hftrain.data.records import Record
+from hftrain.data.sources import Source
+from hftrain.data.summary import nothing_to_learn
+
+_BLOCK_CHARACTERS = 20_000_000
+
+
+class Stream:
+    """The sources' examples without end, in an order that depends only on the data and the seed."""
+
+    def __init__(self, sources: list[Source], encoder: Encoder) -> None:
+        self.readers = [_Reader(source, encoder, index) for index, source in enumerate(sources)]
+        self._weights = [source.config.weight or 1.0 for source in sources]
+
+    def __iter__(self) -> Iterator[Example]:
+        return self
+
+    def __next__(self) -> Example:
+        """An example from the source that is furthest behind its share."""
+        reader, _ = min(zip(self.readers, self._weights, strict=True), key=lambda pair: (pair[0].given + 0.5) / pair[1])
+        return reader.next()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"sources": [reader.state() for reader in self.readers]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for reader, position in zip(self.readers, state["sources"], strict=True):
+            reader.restore(**position)
+
+
+class _Reader:
+    """Encodes and shuffles a block of rows at a time. Its position is where the block starts, and an offset in it."""
+
+    def __init__(self, source: Source, encoder: Encoder, index: int) -> None:
+        self.source, self.encoder, self._index = source, encoder, index
+        self.skipped: list[str] = []
+        self.restore(epoch=0, file=0, row=0, offset=0, given=0)
+
+    def state(self) -> dict[str, int]:
+        return dict(zip(("epoch", "file", "row"), self._start, strict=True), offset=self._offset, given=self.given)
+
+    def restore(self, epoch: int, file: int, row: int, offset: int, given: int) -> None:
+        self._start = self._end = (epoch, file, row)
+        self._offset, self.given = offset, given
+        self._rows = self.source.read(file, row)
+        self._block: list[Example] | None = None
+
+    def block(self) -> list[Example]:
+        """The current block, which has an example left to give."""
+        if self._block is None:
+            self._block = self._read_block()
+        first_epoch = self._start[0]
+        while self._offset >= len(self._block):
+            if self._end[0] > first_epoch + 1:
+                raise nothing_to_learn(self.source, self.encoder.counts, self.skipped, self.encoder.max_length)
+            self._start, self._offset = self._end, 0
+            self._block = self._read_block()
+        return self._block
+
+    def next(self) -> Example:
+        example = self.block()[self._offset]
+        self._offset += 1
+        self.given += 1
+        return example
+
+    def _read_block(self) -> list[Example]:
+        config = self.encoder.config
+        epoch = self._start[0]
+        rows, characters = [], 0
+        for file, number, row in self._rows:
+            rows.append(row)
+            characters += row.characters() if isinstance(row, Record) else 0
+            if len(rows) == config.data.shuffle_buffer or characters > _BLOCK_CHARACTERS:
+                self._end = (epoch, file, number + 1)
+                break
+        else:
+            self._end, self._rows = (epoch + 1, 0, 0), self.source.read()
+        block = [example for batch in encode_rows(rows, self.encoder, self.skipped) for _, example in batch]
+        if config.data.shuffle:
+            random.Random(f"{config.seed} {self._index} {self._start}").shuffle(block)
+        return block

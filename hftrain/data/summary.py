@@ -1,0 +1,70 @@
+"""Sizes of the prepared data, and what was dropped or changed on the way, in figures and in words."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from hftrain.data.sources import Source
+from hftrain.errors import UserError
+
+# Each follows "3 rows". Those that lose something are warnings.
+_LOSSES = {
+    "skipped_bad_rows": "skipped as bad (data.skip_bad_rows)",
+    "dropped_too_long": "dropped as longer than data.max_length={max_length}",
+    "dropped_prompt_too_long": "dropped because the prompt alone fills data.max_length={max_length}",
+    "dropped_nothing_to_learn": "dropped as empty or with no token to train on",
+    "dropped_labelled_false": "dropped because the label is false",
+    "truncated": "truncated to data.max_length={max_length}",
+    "lost_stop_token": "lost the stop token in truncation (data.overflow=drop leaves such rows out)",
+    "special_tokens_as_text": "with special-token strings, kept as plain text (data.special_tokens=parse makes them tokens)",
+}
+REASONS = _LOSSES | {
+    "split": "split into pieces of data.max_length={max_length}",
+    "split_by_turn": "split into several examples, because the chat template rewrites earlier answers",
+    "system_in_user_turn": "with the system prompt moved into the user's turn, as the chat template has no system role",
+    "reasoning_in_answer": "with the reasoning put in <think> tags, as the chat template has no place for it",
+    "chosen_only": "trained on the chosen answer alone (method=dpo uses both)",
+    "label_as_answer": "trained to answer the text with its label (data.columns.text=text trains on the text itself)",
+}
+
+
+def summarize(stats: np.ndarray) -> dict[str, Any]:
+    lengths = stats["tokens"]
+    longest = int(lengths.max(initial=0))
+    width = next(
+        w for power in range(10) for w in (10**power, 2 * 10**power, 5 * 10**power) if np.ptp(lengths) < 12 * w
+    )
+    bins = np.bincount(lengths // width)
+    return {
+        "examples": len(stats),
+        "tokens": int(lengths.sum(dtype=np.int64)),
+        "supervised_tokens": int(stats["supervised"].sum(dtype=np.int64)),
+        "longest": longest,
+        "median": int(np.median(lengths)),
+        "max_token_id": int(stats["max_id"].max()),
+        "duplicates": len(stats) - len(np.unique(stats["digest"])),
+        "histogram": [
+            {"from": index * width, "to": (index + 1) * width - 1, "examples": int(bins[index])}
+            for index in range(int(lengths.min()) // width, len(bins))
+        ],
+    }
+
+
+def count_lines(counts: Mapping[str, int], max_length: int) -> list[tuple[bool, str]]:
+    """A sentence for each count, with whether something was lost."""
+    lines = []
+    for reason, count in counts.items():
+        words = REASONS.get(reason, reason.replace("_", " ")).replace("{max_length}", str(max_length))
+        lost = reason in _LOSSES or reason.startswith("dropped")
+        lines.append((lost, f"{count:,} {'row' if count == 1 else 'rows'} {words}"))
+    return lines
+
+
+def nothing_to_learn(source: Source, counts: Mapping[str, int], skipped: list[str], max_length: int) -> UserError:
+    if not any(counts.values()):
+        return UserError(f"{source.label} has no rows.")
+    lines = [line for _, line in count_lines(counts, max_length)] + skipped[:1]
+    too_long = any(counts.get(reason) for reason in ("dropped_too_long", "dropped_prompt_too_long"))
+    remedy = " Raise data.max_length." if too_long else ""
+    return UserError(f"Nothing in {source.label} is left to learn from: {'; '.join(lines).rstrip('.')}.{remedy}")

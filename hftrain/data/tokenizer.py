@@ -1,0 +1,106 @@
+"""Load the tokenizer, with the chat template and the tokens that the config asks for."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from hftrain.config.schema import Config
+from hftrain.config.targets import bind
+from hftrain.console import log
+from hftrain.data.template import ChatTemplate
+from hftrain.data.tokens import own_prefix
+from hftrain.errors import UserError
+from hftrain.models.source import adapter_base, resolve_model
+
+# For base models: ordinary words, and the EOS that the model already knows.
+DEFAULT_TEMPLATE = """\
+{%- if tools %}{{ 'Tools:\\n' }}{% for tool in tools %}{{ tool | tojson }}{{ '\\n' }}{% endfor %}{{ '\\n' }}{% endif %}
+{%- for message in messages %}
+    {{- message.role | capitalize }}{{ ':\\n' }}{{ message.content }}
+    {%- for call in message.tool_calls or [] %}
+        {{- '\\n' if message.content or not loop.first }}Call: {{ call.function | tojson }}
+    {%- endfor %}
+    {{- eos_token if message.role == 'assistant' }}{{ '\\n\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"""
+_CONTROL_STRING = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|<(?:start|end)_of_\w+>")
+
+
+def load_tokenizer(config: Config) -> Any:
+    model = config.model
+    if config.tokenizer:
+        tokenizer = bind(config.tokenizer, "tokenizer")()
+    elif model.name:
+        tokenizer = _from_pretrained(model.name, "model.name", model.revision, model.trust_remote_code)
+    else:
+        raise UserError("Text data needs a tokenizer. Set model.name or tokenizer._target_.")
+
+    new_tokens = [token for token in model.new_tokens if token not in tokenizer.get_vocab()]
+    _add(tokenizer, model.new_tokens)
+    if model.chat_template:
+        new_tokens += _replace_template(tokenizer, _read_template(model.chat_template, model.trust_remote_code))
+    elif not tokenizer.chat_template and config.method.model == "causal_lm" and tokenizer.eos_token:
+        tokenizer.chat_template = ("{{- bos_token }}\n" if own_prefix(tokenizer) else "") + DEFAULT_TEMPLATE
+        tokenizer.hftrain_default_template = True
+    if tokenizer.pad_token is None:
+        # Labels come from positions in the text, never from a token's id, so EOS is safe as padding.
+        if (pad := tokenizer.eos_token or tokenizer.unk_token) is None:
+            new_tokens.append(pad := "<|pad|>")
+        tokenizer.add_special_tokens({"pad_token": pad})
+    tokenizer.hftrain_new_token_ids = sorted(set(tokenizer.convert_tokens_to_ids([*new_tokens, *model.new_tokens])))
+    return tokenizer
+
+
+def _from_pretrained(name: str, key: str, revision: str | None, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    name = resolve_model(name)
+    try:
+        if not Path(name, "tokenizer_config.json").is_file() and Path(name).is_dir() and (base := adapter_base(name)):
+            name, revision = base, None
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError) as error:
+        remedy = "Check the name; for a private or gated model, run 'hf auth login'."
+        if "trust_remote_code" in str(error):
+            remedy = "If you trust the code in its repository, set model.trust_remote_code=true."
+        raise UserError(f"{key}: cannot load the tokenizer of '{name}': {str(error).strip()}\n{remedy}") from error
+    if len(tokenizer) <= len(tokenizer.added_tokens_decoder):  # What transformers builds when the files are missing.
+        raise UserError(f"{key}: '{name}' has no tokenizer files. Save its tokenizer there, or set tokenizer._target_.")
+    return tokenizer
+
+
+def _read_template(value: str, trust_remote_code: bool) -> Any:
+    if "{{" in value or "{%" in value:
+        return value
+    path = Path(value).expanduser()
+    if path.is_file():
+        return path.read_text(encoding="utf-8-sig", errors="replace")
+    if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
+        raise UserError(f"model.chat_template: the file {value} does not exist.")
+    template = _from_pretrained(value, "model.chat_template", None, trust_remote_code).chat_template
+    if not template:
+        raise UserError(f"model.chat_template: '{value}' has no chat template. Name a chat model or a Jinja file.")
+    return template
+
+
+def _replace_template(tokenizer: Any, template: Any) -> list[str]:
+    """Set the template, add the control tokens that it needs, and return those that the model has not learnt."""
+    try:
+        learnt = ChatTemplate(tokenizer).sample if tokenizer.chat_template else ""
+    except UserError:  # A broken template is a good reason to replace it.
+        learnt = ""
+    tokenizer.chat_template = template
+    sample = ChatTemplate(tokenizer).sample
+    missing = sorted(set(_CONTROL_STRING.findall(sample)) - tokenizer.get_vocab().keys())
+    if missing:
+        _add(tokenizer, missing)
+        log.info("Added the chat template's control tokens to the vocabulary, to be trained: %s", " ".join(missing))
+    used = (token for token in tokenizer.get_added_vocab() if token in sample and token.strip())
+    return missing + [t for t in used if t not in learnt and t not in (tokenizer.bos_token, tokenizer.eos_token)]
+
+
+def _add(tokenizer: Any, tokens: list[str]) -> None:
+    if any(not token.strip() for token in tokens):
+        raise UserError("model.new_tokens has a blank token. Remove it.")
+    if tokens:
+        tokenizer.add_tokens(tokens, special_tokens=True)
