@@ -1,5 +1,58 @@
-from hftrain.config.section import Section
+"""The `evaluation.*` keys."""
+
+from importlib.util import find_spec
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator
+
+from hftrain.config.section import Section, Target
+from hftrain.errors import did_you_mean, missing_extra
+
+METRICS = ("exact_match", "final_number", "valid_json", "chrf", "bleu", "stop_rate")
 
 
 class EvaluationConfig(Section):
-    pass
+    metrics: list[str] = []
+    """Scores of generated replies: `exact_match`, `final_number`, `valid_json`, `chrf`, `bleu`, `stop_rate`."""
+    functions: dict[str, Target] = {}
+    """`evaluation.functions.NAME._target_`: your own score of `(reply, reference)`. Its mean is `eval_NAME`."""
+    max_examples: PositiveInt | None = 200
+    """Held-out prompts to answer at each evaluation during training; `null` for all."""
+    max_new_tokens: PositiveInt | None = None
+    """The longest reply. By default it is half as long again as the longest reference, plus 8."""
+    batch_size: PositiveInt = 32
+    """Prompts that each process answers at once."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations in a row that don't improve `args.metric_for_best_model`, or else the loss."""
+    samples: NonNegativeInt = 8
+    """How many replies, and how many of the worst examples, `hftrain evaluate` keeps."""
+
+    @property
+    def names(self) -> list[str]:
+        """Every task metric that was asked for."""
+        return [*self.metrics, *self.functions]
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _one_metric_is_a_list(cls, metrics: object) -> object:
+        return [metrics] if isinstance(metrics, str) else metrics or []
+
+    @field_validator("metrics")
+    @classmethod
+    def _are_known(cls, metrics: list[str]) -> list[str]:
+        for name in metrics:
+            if name not in METRICS:
+                raise ValueError(
+                    f"'{name}' is not a task metric.{did_you_mean(name, METRICS)} Choose from {', '.join(METRICS)}, "
+                    "or add your own with evaluation.functions.NAME._target_=."
+                )
+            if name in ("chrf", "bleu") and not find_spec("sacrebleu"):
+                raise missing_extra(f"evaluation.metrics={name}", "metrics")
+        return list(dict.fromkeys(metrics))
+
+    @field_validator("functions")
+    @classmethod
+    def _names_are_free(cls, functions: dict[str, Target]) -> dict[str, Target]:
+        for name in functions:
+            if name in (*METRICS, "loss", "runtime"):
+                raise ValueError(f"eval_{name} is one of hftrain's own metrics. Give your function another name.")
+        return functions
