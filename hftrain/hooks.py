@@ -4,20 +4,20 @@ import inspect
 import json
 import os
 import shlex
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from hftrain.config.section import Target
 from hftrain.config.targets import accepts, bind
 from hftrain.console import log
-from hftrain.errors import HftrainError, UserError, missing_extra
+from hftrain.errors import HftrainError, UserError
+from hftrain.publish import harness
 from hftrain.result import RunResult
+from hftrain.runs.checkpoints import list_checkpoints, newest_whole, remove
+from hftrain.runs.folder import read_state
 
 
 def resolve_hooks(entries: dict[str, Target]) -> dict[str, Callable[[RunResult], Any]]:
@@ -26,8 +26,8 @@ def resolve_hooks(entries: dict[str, Target]) -> dict[str, Callable[[RunResult],
     for name, entry in entries.items():
         function = bind(entry, f"hooks.{name}")
         _check_arguments(function, f"hooks.{name}")
-        if getattr(function, "func", None) is lm_eval and not find_spec("lm_eval"):
-            raise missing_extra(f"hooks.{name}", "harness")
+        if getattr(function, "func", None) is lm_eval:
+            harness.check_options(entry.options, f"hooks.{name}")
         hooks[name] = partial(_call, name, function)
     return hooks
 
@@ -44,31 +44,21 @@ def run_command(result: RunResult, command: str | list[str]) -> None:
 
 
 def delete_checkpoints(result: RunResult) -> None:
-    """Free disk space. The newest checkpoint stays, so that the run can go on, and so does the best."""
-    from hftrain.runs.checkpoints import newest_whole
-
-    if (newest := newest_whole(result.output_dir)) is None:
-        return
-    best = json.loads((newest / "trainer_state.json").read_text()).get("best_model_checkpoint")
-    for folder in sorted(result.output_dir.glob("checkpoint-*")):
-        if folder.name.removeprefix("checkpoint-").isdigit() and folder.name not in (
-            newest.name,
-            Path(best or "").name,
-        ):
-            # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
-            folder.rename(folder.with_name(f".deleting-{folder.name}"))
-            log.info("Deleting %s", folder)
-    for folder in result.output_dir.glob(".deleting-checkpoint-*"):
-        shutil.rmtree(folder)
+    """Free disk space. The newest checkpoint stays, so that the run can go on, and so do the best and the exported."""
+    state = read_state(result.output_dir)
+    newest = newest_whole(result.output_dir)
+    kept = {newest and newest.name, state.get("final_checkpoint"), (state.get("best") or {}).get("checkpoint")}
+    for checkpoint in list_checkpoints(result.output_dir):
+        if checkpoint.name not in kept:
+            log.info("Deleting %s", checkpoint)
+            remove(checkpoint)
 
 
 def lm_eval(result: RunResult, tasks: str | list[str], include_path: str | None = None, **options: Any) -> None:
     """Score final/ with lm-evaluation-harness, into output_dir/lm_eval.json. Options go to its `simple_evaluate`."""
-    from hftrain.publish.harness import run_harness
-
     if result.model_dir is None:
         raise UserError("The lm_eval hook scores final/, so it needs save_final_model=true.")
-    run_harness(result, [tasks] if isinstance(tasks, str) else tasks, include_path, options)
+    harness.score(result, tasks, include_path, options)
 
 
 def _call(name: str, function: Callable[..., Any], result: RunResult) -> None:

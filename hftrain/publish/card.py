@@ -86,7 +86,7 @@ def card_for_hub(folder: Path, repo: str, hub: HubConfig) -> str:
     if hub.license and hub.license != card.data.license:
         card.data.license, card.data.license_name, card.data.license_link = hub.license, None, None
     line = name_line(repo)
-    if "load_model(model, " in card.text or "torch.load(" in card.text:  # A plain module needs its files on disk.
+    if "load_model(model, " in card.text:  # A plain module needs its files on disk.
         line = f'from huggingface_hub import snapshot_download\nname = snapshot_download("{repo}")'
     card.text = _NAME_LINE.sub(lambda _: line, card.text, count=1).replace("In this folder:\n\n", "", 1)
     if results := evaluation_results(folder.parent, hub.card_samples):
@@ -118,9 +118,7 @@ def _metadata(config: Config, is_adapter: bool) -> ModelCardData:
 
 
 def _sources(config: Config) -> list[str]:
-    train = config.to_dict()["data"]["train"] or []
-    entries = train if isinstance(train, list) else [train]
-    return list(dict.fromkeys(entry["path"] if isinstance(entry, dict) else entry for entry in entries))
+    return list(dict.fromkeys(source.path for source in config.data.sources("train")))
 
 
 def _base_license(config: Config) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """A line chart as self-contained SVG, for the model card and the report."""
 
+import html
 import math
 from collections.abc import Mapping, Sequence
-from html import escape
 
 Point = tuple[float, float]
 
@@ -28,12 +28,12 @@ def line_chart(
     def down(y: float) -> float:
         return round(BOTTOM - (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0]) * (BOTTOM - TOP), 1)
 
-    parts = [f'<text x="{LEFT}" y="22" font-size="15" font-weight="bold">{escape(title)}</text>']
+    parts = [f'<text x="{LEFT}" y="22" font-size="15" font-weight="bold">{_text(title)}</text>']
     for y in y_ticks:
         parts.append(f'<path d="M{LEFT} {down(y)}H{RIGHT}" stroke="#e4e4e4"/>')
         parts.append(f'<text x="{LEFT - 8}" y="{down(y) + 4:g}" text-anchor="end">{_number(y)}</text>')
     parts += [f'<text x="{across(x)}" y="{BOTTOM + 18}" text-anchor="middle">{_number(x)}</text>' for x in x_ticks]
-    parts.append(f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 34}" text-anchor="middle">{escape(x_label)}</text>')
+    parts.append(f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 34}" text-anchor="middle">{_text(x_label)}</text>')
     for mark in marks:
         if x_ticks[0] <= mark <= x_ticks[-1]:
             parts.append(f'<path d="M{across(mark)} {TOP}V{BOTTOM}" stroke="#888" stroke-dasharray="4 4"/>')
@@ -52,13 +52,13 @@ def line_chart(
         if legend_x > LEFT and legend_x + width > WIDTH:
             legend_x, legend_y = LEFT, legend_y + 18
         parts.append(f'<path d="M{legend_x} {legend_y - 4}h18" {stroke}/>')
-        parts.append(f'<text x="{legend_x + 24}" y="{legend_y}">{escape(label)}</text>')
+        parts.append(f'<text x="{legend_x + 24}" y="{legend_y}">{_text(label)}</text>')
         legend_x += width
 
     height = legend_y + 12
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="{WIDTH}" height="{height}" '
-        f'role="img" font-family="sans-serif" font-size="12" fill="#222"><title>{escape(title)}</title>'
+        f'role="img" font-family="sans-serif" font-size="12" fill="#222"><title>{_text(title)}</title>'
         f'<rect width="{WIDTH}" height="{height}" fill="#fff"/>{"".join(parts)}</svg>'
     )
 
@@ -85,6 +85,11 @@ def _thin(points: list[Point]) -> list[Point]:
         stretch = sorted(points[start : start + size], key=lambda point: point[1])
         kept |= {stretch[0], stretch[-1]}
     return sorted(kept)
+
+
+def _text(label: str) -> str:
+    """XML has no way to write a control character."""
+    return html.escape("".join(character if character.isprintable() else "\ufffd" for character in label))
 
 
 def _number(value: float) -> str:

@@ -1,7 +1,6 @@
 """Which files make a model, and how a folder of them appears all at once."""
 
 import json
-import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hftrain.publish.privacy import public_name
+from hftrain.runs.folder import sync
 
 WEIGHT_FILES = ("model*.safetensors*", "adapter_model.safetensors", "pytorch_model*.bin*", "adapter_model.bin")
 TOKENIZER_FILES = (
@@ -69,19 +69,11 @@ def replacing(destination: Path) -> Iterator[Path]:
     try:
         yield staging
         for path in [*staging.rglob("*"), staging]:
-            _sync(path)
+            sync(path)
         if destination.exists():
             destination.rename(old)
         staging.rename(destination)
-        _sync(destination.parent)
+        sync(destination.parent)
         shutil.rmtree(old, ignore_errors=True)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

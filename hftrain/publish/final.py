@@ -5,9 +5,10 @@ from pathlib import Path
 from hftrain.config.compose import to_yaml
 from hftrain.config.schema import Config
 from hftrain.publish.card import read_snippet, write_card
-from hftrain.publish.files import copy_model, read_json, replacing
+from hftrain.publish.files import copy_model, replacing
 from hftrain.publish.privacy import public_config
 from hftrain.publish.verify import check_reloads
+from hftrain.runs.checkpoints import step_of
 
 
 def export_final(checkpoint: Path, output_dir: Path, config: Config) -> None:
@@ -16,13 +17,13 @@ def export_final(checkpoint: Path, output_dir: Path, config: Config) -> None:
     with replacing(output_dir / "final") as folder:
         copy_model(checkpoint, folder)
         check_reloads(folder, checkpoint, config)
-        describe(folder, checkpoint, output_dir, config)
+        describe(folder, output_dir, config, step_of(checkpoint))
 
 
-def describe(folder: Path, checkpoint: Path, run_dir: Path, config: Config) -> None:
-    """Add the card and the config to a folder that holds this checkpoint's model."""
+def describe(folder: Path, run_dir: Path, config: Config, step: int | None) -> None:
+    """Add the card and the config to a folder that holds the run's model at this step."""
     (folder / "config.yaml").write_text(to_yaml(public_config(config.to_dict())), encoding="utf-8")
-    write_card(folder, run_dir, config, step=read_json(checkpoint / "trainer_state.json").get("global_step"))
+    write_card(folder, run_dir, config, step)
 
 
 def loading_hint(model_dir: Path) -> str:

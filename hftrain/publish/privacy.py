@@ -6,12 +6,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from hftrain.config.hub import REPO_ID
+from hftrain.runs.secrets import REDACTED, redact
 
-REMOVED = "REMOVED"
-_SECRET_KEY = re.compile(
-    r"(^|_)(secret|password|credentials?|api_?key|access_key)($|_)|^((hf|hub|auth|access)_)?token$"
-)
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _DATA_FILE = re.compile(r"\.(jsonl?|csv|tsv|xlsx|parquet|txt|md|gz|arrow|jinja)$", re.IGNORECASE)
 # Where and how one run was carried out. These don't change the model, and hooks often hold private addresses.
 _SITE_KEYS = ("output_dir", "resume_from", "resume_mode", "hooks", "slurm", "tracking", "hub", "time_limit")
@@ -27,22 +23,22 @@ def public_config(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def scrub(value: Any) -> Any:
+    return _without_paths(redact(value))
+
+
+def _without_paths(value: Any) -> Any:
     if isinstance(value, dict):
-        return {
-            key: REMOVED if isinstance(item, str) and _SECRET_KEY.search(str(key).lower()) else scrub(item)
-            for key, item in value.items()
-        }
+        return {key: _without_paths(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [scrub(item) for item in value]
+        return [_without_paths(item) for item in value]
     return public_name(value) if isinstance(value, str) else value
 
 
 def public_name(text: str) -> str:
     """A path or URL becomes its last part, since a URL may be signed or internal. Other text is kept."""
-    text = _HUB_TOKEN.sub(REMOVED, text)
     if re.fullmatch(r"[a-z][a-z0-9+]*://\S+", text):
-        return PurePath(urlsplit(text).path).name or REMOVED
-    return PurePath(text).name or REMOVED if _is_path(text) else text
+        return PurePath(urlsplit(text).path).name or REDACTED
+    return PurePath(text).name or REDACTED if _is_path(text) else text
 
 
 def _is_path(text: str) -> bool:

@@ -46,11 +46,9 @@ def training_results(folder: Path, run_dir: Path, step: int | None) -> str:
 
 
 def evaluation_results(run_dir: Path, with_samples: bool) -> str | None:
-    """From `hftrain evaluate`, if it has run since final/ was written."""
-    path, exported = run_dir / "evaluation.json", run_dir / "final" / "config.yaml"
-    if not (path.is_file() and exported.is_file()) or path.stat().st_mtime < exported.stat().st_mtime:
+    """From `hftrain evaluate`, if it has run."""
+    if not (evaluation := read_json(run_dir / "evaluation.json")):
         return None
-    evaluation = read_json(path)
     text = "On held-out data:\n\n" + _table(_scores(evaluation.get("base") or {}), _scores(evaluation))
     if with_samples and evaluation.get("samples"):
         columns = {"Prompt": "prompt", "Reference": "reference", "Before": "base_reply", "After": "reply"}

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from hftrain.config.schema import Config
-from hftrain.publish.files import TOKENIZER_FILES, WEIGHT_FILES, matching, read_json
+from hftrain.publish.files import TOKENIZER_FILES, matching, read_json
 from hftrain.publish.privacy import scrub
 
 AUTO_CLASSES = {
@@ -53,10 +53,17 @@ def snippet(folder: Path, name: str, config: Config) -> str:
         classes.add("AutoTokenizer")
         lines.append(f"tokenizer = AutoTokenizer.from_pretrained(name{trust})")
     if (folder / "adapter_config.json").is_file():
-        imports.append(f"from peft import {auto_class.replace('Auto', 'AutoPeft')}")
-        lines.append(f"model = {auto_class.replace('Auto', 'AutoPeft')}.from_pretrained(name{trust})")
+        peft_class = "AutoPeftModel" if config.method.model == "masked_lm" else auto_class.replace("Auto", "AutoPeft")
+        imports.append(f"from peft import {peft_class}")
         classes.remove(auto_class)
-        if (folder / "generation_config.json").is_file():  # PEFT would keep the base model's stop ids.
+        # PEFT loads the base model with its own config and stop ids, so whatever was trained differently is named.
+        options = "".join(f", {key}={value!r}" for key, value in scrub(config.model.config).items())
+        if config.method.model == "sequence_classification":
+            classes.add("AutoConfig")
+            lines.append(f"trained = AutoConfig.from_pretrained(name{trust})")
+            options += ", id2label=trained.id2label, pad_token_id=trained.pad_token_id, ignore_mismatched_sizes=True"
+        lines.append(f"model = {peft_class}.from_pretrained(name{options}{trust})")
+        if (folder / "generation_config.json").is_file():
             classes.add("GenerationConfig")
             lines.append("model.generation_config = GenerationConfig.from_pretrained(name)")
     else:
@@ -69,7 +76,7 @@ def snippet(folder: Path, name: str, config: Config) -> str:
 
 def _use(folder: Path, config: Config) -> str:
     chats = bool(matching(folder, ("chat_template.*",)))
-    prompt = getattr(config.data, "system", None)
+    prompt = config.data.system
     system = json.dumps({"role": "system", "content": prompt}, ensure_ascii=False) + ", " if prompt else ""
     if config.method.model == "causal_lm":
         return (_CHAT.format(system=system) if chats else _COMPLETE) + _GENERATE
@@ -81,11 +88,20 @@ def _use(folder: Path, config: Config) -> str:
 
 
 def _for_own_module(folder: Path, name: str, config: Config) -> str:
-    module, _, builder = (config.model.target or "").rpartition(".")
-    options = ", ".join(f"{key}={value!r}" for key, value in scrub(config.model.options).items())
-    weights = matching(folder, WEIGHT_FILES)[0].name
-    if weights.endswith(".safetensors"):
-        library, load = "from safetensors.torch import load_model", f'load_model(model, f"{{name}}/{weights}")'
+    target, options = config.model.target or "", scrub(config.model.options)
+    if "'_target_'" in repr(options):
+        imports, build = ["from hydra.utils import instantiate"], f"instantiate({ {'_target_': target} | options })"
     else:
-        library, load = "import torch", f'model.load_state_dict(torch.load(f"{{name}}/{weights}"))'
-    return f"from {module} import {builder}\n{library}\n\n{name_line(name)}\nmodel = {builder}({options})\n{load}"
+        parts = target.split(".")  # The import ends at the first class, since the target may be one of its methods.
+        split = next((index for index, part in enumerate(parts) if index and part[0].isupper()), len(parts) - 1)
+        imports = [f"from {'.'.join(parts[:split])} import {parts[split]}"]
+        build = f"{'.'.join(parts[split:])}({', '.join(f'{key}={value!r}' for key, value in options.items())})"
+    if (folder / "adapter_config.json").is_file():
+        imports.append("from peft import PeftModel")
+        load = "model = PeftModel.from_pretrained(model, name)"
+    elif (folder / "config.json").is_file():
+        load = "model = type(model).from_pretrained(name)"
+    else:
+        imports.append("from safetensors.torch import load_model")
+        load = 'load_model(model, f"{name}/model.safetensors")'
+    return "\n".join([*imports, "", name_line(name), f"model = {build}", load])

@@ -4,9 +4,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hftrain.config.schema import Config
+from hftrain.config.section import Target
+from hftrain.config.targets import bind
 from hftrain.errors import HftrainError
 from hftrain.publish.files import TOKENIZER_FILES, WEIGHT_FILES, matching, read_json
-from hftrain.publish.usage import AUTO_CLASSES
 
 if TYPE_CHECKING:
     import torch
@@ -21,8 +22,7 @@ class ExportError(HftrainError):
 def check_reloads(folder: Path, source: Path, config: Config) -> None:
     try:
         _check_weight_files(folder)
-        if not config.model.target:  # Only the user's own code can build such a model.
-            _check_model(folder, config)
+        (_check_own_module if config.model.target else _check_model)(folder, config)
     except Exception as error:
         raise ExportError(
             f"The model in {source} failed its check, so it was not exported: {error}\n"
@@ -71,10 +71,28 @@ def _check_weight_files(folder: Path) -> None:
                     raise ExportError(f"{name} is empty, as it is when sharded weights were not gathered")
 
 
+def _check_own_module(folder: Path, config: Config) -> None:
+    from peft import PeftModel
+    from safetensors.torch import load_model
+
+    model = bind(Target(_target_=config.model.target or "", **config.model.options), "model")()
+    if (folder / "adapter_config.json").is_file():
+        _check_adapter_is_loaded(PeftModel.from_pretrained(model, str(folder)), folder)
+    elif (folder / "config.json").is_file():
+        _reload_full_model(type(model), folder, config)
+    else:
+        load_model(model, folder / "model.safetensors")
+
+
 def _check_model(folder: Path, config: Config) -> None:
-    trust = config.model.trust_remote_code
-    is_adapter = (folder / "adapter_config.json").is_file()
-    model = _reload_adapter(folder, config) if is_adapter else _reload_full_model(folder, config)
+    from hftrain.models.load import auto_class, load_trained
+
+    kind, trust = config.method.model, config.model.trust_remote_code
+    if (folder / "adapter_config.json").is_file():
+        model = load_trained(folder, kind, trust, dtype="auto")
+        _check_adapter_is_loaded(model, folder)
+    else:
+        model = _reload_full_model(auto_class(kind), folder, config)
     tokenizer = load_tokenizer(folder, trust)
     rows = model.get_input_embeddings().weight.shape[0]
     if any(token >= rows for token in stop_ids(folder)):
@@ -82,10 +100,8 @@ def _check_model(folder: Path, config: Config) -> None:
     probe_logits(model, tokenizer if tokenizer and len(tokenizer) <= rows else None)
 
 
-def _reload_full_model(folder: Path, config: Config) -> Any:
-    import transformers
-
-    model, report = getattr(transformers, AUTO_CLASSES[config.method.model]).from_pretrained(
+def _reload_full_model(model_class: Any, folder: Path, config: Config) -> Any:
+    model, report = model_class.from_pretrained(
         folder, trust_remote_code=config.model.trust_remote_code, output_loading_info=True
     )
     # from_pretrained fills a missing weight with random numbers, and only logs it.
@@ -94,18 +110,14 @@ def _reload_full_model(folder: Path, config: Config) -> Any:
     return model
 
 
-def _reload_adapter(folder: Path, config: Config) -> Any:
+def _check_adapter_is_loaded(model: Any, folder: Path) -> None:
     from peft import get_peft_model_state_dict, load_peft_weights
 
-    from hftrain.models.load import load_trained
-
-    model = load_trained(str(folder), config.method.model, config.model.trust_remote_code, dtype="auto")
     saved = load_peft_weights(str(folder), device="cpu")
     needed = get_peft_model_state_dict(model, save_embedding_layers=False)
     _refuse_names(needed.keys() - saved.keys(), "are missing")
     differing = [name for name, value in needed.items() if not value.equal(saved[name].to(value.dtype))]
     _refuse_names(differing, "were not loaded")
-    return model
 
 
 def _refuse_names(names: Any, problem: str) -> None:

@@ -1,0 +1,138 @@
+"""What a job does on each node: launch the run, then decide whether it goes back into the queue."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from hftrain.cluster.launch import STOPPED, Launch, Placement
+from hftrain.config.compose import load_config
+from hftrain.config.schema import Config
+from hftrain.console import log, set_up_output
+from hftrain.errors import HftrainError, UserError
+
+
+def main(argv: Sequence[str]) -> NoReturn:
+    """Exits with the run's own exit code."""
+    set_up_output()
+    try:
+        config = load_config(argv)
+        in_slurm = "SLURM_STEP_ID" in os.environ
+        sys.exit(_run_in_slurm(argv, config) if in_slurm else _run_here(argv, config))
+    except HftrainError as error:
+        log.error("%s", error)
+        sys.exit(error.exit_code)
+
+
+def _run_here(argv: Sequence[str], config: Config) -> int:
+    slurm = config.slurm
+    if int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1:
+        raise UserError("Start this with srun, so that it runs on every node: see scripts/train.sbatch.")
+    for crashes in range(1, slurm.retries + 2):
+        place = Placement(slurm.processes or slurm.gpus or 1, has_gpus=slurm.gpus > 0, port=_free_port())
+        with tempfile.TemporaryDirectory(prefix="hftrain-") as records:
+            launch = Launch(argv, slurm.accelerate_config, place, Path(records))
+            code = launch.run()
+        if (
+            code != 1
+            or launch.signalled
+            or _diverged(config)
+            or not _may_retry("The run crashed", crashes, slurm.retries)
+        ):
+            break
+    return code
+
+
+def _run_in_slurm(argv: Sequence[str], config: Config) -> int:
+    job, restarts = os.environ["SLURM_JOB_ID"], int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    folder = Path(config.output_dir).absolute() / "slurm" / f"job-{job}"
+    place = _placement(config, port=20000 + (int(job) * 16 + restarts) % 10000)
+    records = folder / f"start-{restarts}.{os.environ['SLURM_STEP_ID']}"
+    launch = Launch(argv, config.slurm.accelerate_config, place, records)
+    step = _saved_step(config)
+    code = launch.run(lambda: _seconds_left(job))
+    if place.node_rank != 0 or code in (0, UserError.exit_code) or (code == 1 and _diverged(config)):
+        return code
+    if code == STOPPED and not launch.signalled:
+        log.info("The run stopped on request, so the job is not requeued. Submit it again to continue.")
+        return code
+    if _slurm("squeue", "--noheader", "--jobs", job, "--format", "%T") != "RUNNING":
+        return code  # It was cancelled, or Slurm is already requeueing it.
+    if code != STOPPED or _saved_step(config) <= step:  # Either could go on for ever, so they are counted.
+        (records / "failed").touch()
+        problem = "The run crashed" if code != STOPPED else "The job was stopped before it saved a new step"
+        if not _may_retry(problem, len(list(folder.glob("*/failed"))), config.slurm.retries):
+            return code
+    log.info("Requeueing job %s.", job)
+    _slurm("scontrol", "requeue", job)
+    return code
+
+
+def _may_retry(problem: str, failures: int, retries: int) -> bool:
+    if failures > retries:
+        log.error("%s, and slurm.retries=%d is used up. The same command continues the run.", problem, retries)
+        return False
+    log.warning("%s. Retry %d of %d.", problem, failures, retries)
+    return True
+
+
+def _placement(config: Config, port: int) -> Placement:
+    nodes = int(os.environ["SLURM_STEP_NUM_NODES"])
+    if int(os.environ["SLURM_STEP_NUM_TASKS"]) != nodes:
+        raise UserError("hftrain starts a node's processes itself. Ask Slurm for --ntasks-per-node=1.")
+    gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", config.slurm.gpus))
+    address = "127.0.0.1"
+    if nodes > 1:
+        first = _slurm("scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[0]
+        found = re.search(r"\bNodeAddr=(\S+)", _slurm("scontrol", "show", "node", first))
+        address = os.environ.get("MASTER_ADDR") or (found[1] if found else first)
+    port = int(os.environ.get("MASTER_PORT") or (port if nodes > 1 else _free_port()))
+    return Placement(
+        config.slurm.processes or gpus or 1, gpus > 0, nodes, int(os.environ["SLURM_NODEID"]), address, port
+    )
+
+
+def _state(config: Config) -> dict[str, Any]:
+    try:
+        return json.loads(Path(config.output_dir, "run.json").read_bytes())
+    except (OSError, ValueError):  # The run has not started, or will itself report the damage.
+        return {}
+
+
+def _saved_step(config: Config) -> int:
+    return _state(config).get("checkpoint_step") or 0
+
+
+def _diverged(config: Config) -> bool:
+    """A loss that became NaN would do so again."""
+    return (_state(config).get("error") or "").startswith("Diverged:")
+
+
+def _seconds_left(job: str) -> float:
+    try:
+        left = _slurm("squeue", "--noheader", "--jobs", job, "--format", "%L")
+    except HftrainError as error:  # The run must still get its signal.
+        log.warning("%s", error)
+        return float("inf")
+    if not (found := re.fullmatch(r"(?:(?:(\d+)-)?(\d+):)?(\d+):(\d+)", left)):
+        return float("inf")
+    return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
+
+
+def _slurm(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise HftrainError(f"'{' '.join(command)}' failed: {done.stderr.strip()}")
+    return done.stdout.strip()
+
+
+def _free_port() -> int:
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        return listener.getsockname()[1]

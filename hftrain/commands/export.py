@@ -1,0 +1,65 @@
+"""hftrain export: write a standalone model from a run or checkpoint."""
+
+import argparse
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from hftrain.console import log
+from hftrain.errors import UserError
+
+EXAMPLES = """\
+examples:
+  hftrain export runs/a models/a
+  hftrain export runs/a/checkpoint-200 models/a-200 --dtype bfloat16
+  hftrain export runs/a models/a.gguf --llama-cpp ~/llama.cpp
+"""
+GGUF_TYPES = {None: "f16", "float32": "f32", "float16": "f16", "bfloat16": "bf16", "q8_0": "q8_0"}
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="hftrain export",
+        description="Write a model that needs no adapter library and no base model, checked against its source.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or any checkpoint or model folder")
+    parser.add_argument("destination", metavar="DEST", type=Path, help="a new folder, or a new file ending in .gguf")
+    parser.add_argument("--adapter", action="store_true", help="keep an adapter as it is, without merging")
+    parser.add_argument(
+        "--dtype",
+        choices=[name for name in GGUF_TYPES if name],
+        help="by default, as saved; float32 for a merge; float16 for GGUF. q8_0 is for GGUF only",
+    )
+    parser.add_argument("--llama-cpp", metavar="DIR", help="a llama.cpp checkout, if its converter is not on PATH")
+    parser.add_argument("--trust-remote-code", action="store_true", help="for a model that is not from a run")
+    options = parser.parse_args(argv)
+
+    destination = options.destination.expanduser()
+    is_gguf = destination.suffix == ".gguf"
+    if options.adapter and (is_gguf or options.dtype):
+        raise UserError("--adapter keeps the adapter as it is, so it goes with neither --dtype nor GGUF.")
+    if not is_gguf and (options.llama_cpp or options.dtype == "q8_0"):
+        raise UserError("--llama-cpp and --dtype q8_0 are for GGUF. End DEST with .gguf.")
+    if destination.exists() and (is_gguf or destination.is_file() or any(destination.iterdir())):
+        raise UserError(f"{destination} already exists. Choose a new name; an export never overwrites anything.")
+
+    from hftrain.publish import gguf
+    from hftrain.publish.standalone import export_standalone, find_weights
+
+    source = find_weights(options.run.expanduser())
+    converter = gguf.find_converter(options.llama_cpp) if is_gguf else None
+    try:
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=destination.parent)
+    except OSError as error:
+        raise UserError(f"Cannot write to {destination.parent}: {error.strerror}. Choose another DEST.") from error
+    log.info("Exporting %s", source)
+    with scratch:
+        folder = Path(scratch.name, "model") if converter else destination.resolve()
+        dtype = None if converter else options.dtype
+        export_standalone(source, folder, not options.adapter, dtype, options.trust_remote_code)
+        if converter:
+            gguf.convert(converter, folder, destination, GGUF_TYPES[options.dtype], options.trust_remote_code)
+    log.info("Wrote %s", destination)

@@ -1,0 +1,71 @@
+"""hftrain submit: queue a run on Slurm."""
+
+import argparse
+from collections.abc import Sequence
+
+from hftrain.cluster.launch import accelerate_file
+from hftrain.cluster.submit import job_script, run_locally, submit
+from hftrain.config.compose import load_config
+from hftrain.config.schema import Config
+from hftrain.console import log
+
+EXAMPLE = """\
+example:
+  hftrain submit my_run.yaml slurm.nodes=2 slurm.gpus=8 slurm.time=12h slurm.partition=gpu
+
+resources (docs/slurm.md has every key):
+  slurm.nodes= slurm.gpus= slurm.cpus= slurm.memory= slurm.time= slurm.partition= slurm.account= slurm.constraint=
+  slurm.accelerate_config=deepspeed_zero3
+"""
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="hftrain submit",
+        description="Queue a run that saves, requeues and resumes by itself. It prints the job's id.",
+        epilog=EXAMPLE,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="[FILE.yaml] key=value", help="as for training")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument("--print", action="store_true", help="print the job's script, and submit nothing")
+    mode.add_argument("--local", action="store_true", help="run the job on this machine, without Slurm")
+    options = parser.parse_intermixed_args(argv)
+
+    config = load_config(options.overrides)
+    if config.slurm.accelerate_config:
+        accelerate_file(config.slurm.accelerate_config)
+    if options.print:
+        print(job_script(config))
+    elif options.local:
+        run_locally(config)
+    else:
+        _check_before_queueing(config)
+        job, log_file = submit(config)
+        log.info("Queued job %s for %s. Follow it with:\n\n    tail -F %s\n", job, config.output_dir, log_file)
+        print(job)
+
+
+def _check_before_queueing(config: Config) -> None:
+    """Whatever can be checked without the node's hardware, so that a typo costs no wait in the queue."""
+    from hftrain.config.targets import locate
+    from hftrain.data.sources import find_sources, refuse_row, skip_row
+    from hftrain.hooks import resolve_hooks
+    from hftrain.models.source import resolve_model
+
+    if config.model.name:
+        resolve_model(config.model.name)
+    for source in [*find_sources(config.data, "train"), *find_sources(config.data, "eval")]:
+        if all(file.path for file in source.files):
+            next(source.records(skip_row if config.data.skip_bad_rows else refuse_row), None)
+    resolve_hooks(config.hooks)
+    for name, entry in config.callbacks.items():
+        locate(entry.target, f"callbacks.{name}._target_")
+    if config.args.keys() - {"learning_rate"}:
+        from hftrain.arguments import _checked
+
+        _checked(locate(config.method.arguments, "method.arguments"), config.args)
+    if config.hub.repo:
+        from hftrain.publish.hub import check_write_access
+
+        check_write_access(config.hub)
