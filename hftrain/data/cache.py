@@ -128,14 +128,13 @@ def _write(source: Source, encoder: Encoder, path: Path) -> None:
     skipped: list[str] = []
     reported = time.monotonic()
     try:
-        with pa.OSFile(str(path), "wb") as sink, pa.ipc.new_stream(sink, encoder.schema) as writer:
-            with stats_path.open("wb") as stats:
-                for examples in filter(None, encode_rows((row for _, _, row in source.read()), encoder, skipped)):
-                    writer.write_batch(pa.RecordBatch.from_pylist([example for _, example in examples], encoder.schema))
-                    stats.write(measure(examples, encoder).tobytes())
-                    if time.monotonic() - reported > _PROGRESS_SECONDS:
-                        log.info("Preparing %s: %s rows so far", source.name, f"{examples[-1][0] + 1:,}")
-                        reported = time.monotonic()
+        with pa.ipc.new_stream(str(path), encoder.schema) as writer, stats_path.open("wb") as stats:
+            for examples in filter(None, encode_rows((row for _, _, row in source.read()), encoder, skipped)):
+                writer.write_batch(pa.RecordBatch.from_pylist([example for _, example in examples], encoder.schema))
+                stats.write(measure(examples, encoder).tobytes())
+                if time.monotonic() - reported > _PROGRESS_SECONDS:
+                    log.info("Preparing %s: %s rows so far", source.name, f"{examples[-1][0] + 1:,}")
+                    reported = time.monotonic()
         # Written last: an entry without its notes is one that was interrupted.
         notes = {"counts": +Counter(encoder.counts), "stops": sorted(encoder.stop_token_ids), "skipped": skipped}
         notes_path.write_text(json.dumps(notes | {"sizes": _sizes(path)}))

@@ -60,7 +60,7 @@ class Encoder:
         return example | {"text": text, "trained": trained}
 
     def keeps_long_row(self, length: int) -> bool:
-        """Apply `data.overflow` to a row of more than `max_length` tokens. If true, the caller shortens and counts it."""
+        """Apply `data.overflow` to a row that is too long. If it is kept, the caller shortens and counts it."""
         if self.config.data.overflow == "error":
             raise BadRow(f"it has {length:,} tokens, but data.max_length is {self.max_length:,}. Raise that.")
         if self.config.data.overflow == "drop":

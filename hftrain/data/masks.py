@@ -8,13 +8,12 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
-from os.path import commonprefix
 from typing import Any
 
 from hftrain.config.schema import Config
 from hftrain.data.json_rows import Number, as_written
 from hftrain.data.records import BadRow, Message
-from hftrain.data.template import REMEDY, ChatTemplate, Tools, slot
+from hftrain.data.template import REMEDY, ChatTemplate, Tools, shared_length, slot
 from hftrain.data.tokens import BREAK, Marked, any_of
 
 _THINK_TAG = re.compile(r"</?think>")
@@ -156,8 +155,8 @@ class ChatMasker:
                 # The generation prompt ends with something that a written answer lacks, such as <think>.
                 blank = self.template.render([*messages[:index], {"role": "assistant", "content": slot(0)}], tools)
                 history = respell(self.template.render(messages[:index], tools))
-                start = len(commonprefix([prompt, text, respell(blank)]))
-                if start < len(commonprefix([prompt, history]).rstrip()):
+                start = shared_length(prompt, text, respell(blank))
+                if start < len(prompt[: shared_length(prompt, history)].rstrip()):
                     raise BadRow(f"the chat template rewrites the prompt once it is answered. {REMEDY}")
                 inside = (m.start() for m in self.template.control.finditer(text) if m.start() < start < m.end())
                 start = next(inside, start)

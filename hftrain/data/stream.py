@@ -28,6 +28,12 @@ class Stream:
         reader, _ = min(zip(self.readers, self._weights, strict=True), key=lambda pair: (pair[0].given + 0.5) / pair[1])
         return reader.next()
 
+    def one_pass(self) -> Iterator[Example]:
+        """Every example once, in file order."""
+        for reader in self.readers:
+            for batch in encode_rows((row for _, _, row in reader.source.read()), reader.encoder, []):
+                yield from (example for _, example in batch)
+
     def state_dict(self) -> dict[str, Any]:
         return {"sources": [reader.state() for reader in self.readers]}
 

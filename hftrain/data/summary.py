@@ -17,7 +17,7 @@ _LOSSES = {
     "dropped_labelled_false": "dropped because the label is false",
     "truncated": "truncated to data.max_length={max_length}",
     "lost_stop_token": "lost the stop token in truncation (data.overflow=drop leaves such rows out)",
-    "special_tokens_as_text": "with special-token strings, kept as plain text (data.special_tokens=parse makes them tokens)",
+    "special_tokens_as_text": "with special-token strings, kept as text (see data.special_tokens=parse)",
 }
 REASONS = _LOSSES | {
     "split": "split into pieces of data.max_length={max_length}",

@@ -1,8 +1,8 @@
 """What a chat template does, learnt by rendering probe chats with it. There is no table of models."""
 
+import os.path
 import re
 from collections import Counter
-from os.path import commonprefix
 from typing import Any
 
 from hftrain.data.records import BadRow, Message
@@ -16,6 +16,10 @@ Tools = list[dict[str, Any]] | None
 def slot(index: int) -> str:
     """Content that no template writes or changes."""
     return f"hftrain{index}slot"
+
+
+def shared_length(*texts: str) -> int:
+    return len(os.path.commonprefix(texts))  # noqa: RUF071
 
 
 def probe_chat(*roles: str) -> list[Message]:
@@ -108,7 +112,7 @@ class ChatTemplate:
         self._stop_is_written, self._stop_is_next_turn = bool(written), False
         if written:
             # Of several closing tokens, the stop is the last that ends earlier answers too, or the first EOS.
-            always = [match for match in written if match.end() <= len(commonprefix([ending, between]))]
+            always = [match for match in written if match.end() <= shared_length(ending, between)]
             eos = [match for match in always if match[0] == self.tokenizer.eos_token]
             opens_next_answer = ending == prompt.partition(slot(0))[2]
             stop = written[0] if opens_next_answer or not always else (eos or always[-1:])[0]
