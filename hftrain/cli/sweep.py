@@ -55,7 +55,7 @@ def sweep(argv: Sequence[str]) -> None:
         except _EndSweep as end:
             raise end.args[0] from end.args[0].__cause__
         except HydraException as error:
-            hint = " A range such as interval(...) needs hydra/sweeper=optuna." if "choice sweep" in str(error) else ""
+            hint = " A range such as interval(...) needs hydra/sweeper=optuna." if "INTERVAL" in str(error) else ""
             raise UserError(f"Cannot set up the sweep: {error}{hint}") from error
         except ValueError:
             if trials.finished or not trials.failed:  # Optuna has no best trial when all have failed.
@@ -65,6 +65,8 @@ def sweep(argv: Sequence[str]) -> None:
 
 class _Trials:
     def __init__(self, overrides: list[str], stop: Stop) -> None:
+        # The last word on a key wins, as in a single run. Sweepers would otherwise choose for themselves.
+        overrides = list({word.partition("=")[0]: word for word in overrides}.values())
         parsed = OverridesParser.create().parse_overrides(overrides)
         self.fixed = {item.key_or_group: item.value() for item in parsed if not item.is_sweep_override()}
         if "hydra/launcher" in self.fixed:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
-from transformers.integrations import is_deepspeed_zero3_enabled
+from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
 from hftrain.config.runs import saving_arguments
 from hftrain.config.schema import Config
@@ -268,6 +268,7 @@ class Run:
             return self.record.state
 
         self.record.state = ranks.from_main(conclude)
+        unset_hf_deepspeed_config()  # Under ZeRO-3, an export or a hook that loads a model would wait for all ranks.
 
     def once(self, name: str, task: Callable[[], Any]) -> Any:
         """Do a task unless an earlier start completed it. A result that is text is remembered."""
