@@ -1,0 +1,113 @@
+"""Sequence classification of texts or text pairs, with any encoder or decoder."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import transformers
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hftrain.batching.trainer import MicroBatch, StepTrainer
+from hftrain.data.encoder import IDS, Encoder, Example
+from hftrain.data.records import BadRow, Record
+from hftrain.errors import UserError, did_you_mean
+from hftrain.methods.padding import pad, pad_inputs
+from hftrain.models.load import load_model_config
+from hftrain.models.source import resolve_model
+
+
+class ClassifyEncoder(Encoder):
+    """Tokenizes as `pipeline` does, so that the model is later given what it was trained on."""
+
+    schema = pa.schema({"input_ids": IDS, "token_type_ids": IDS, "label": pa.int32()})
+
+    def fit(self, records: Iterable[Record]) -> None:
+        found = Counter(record.label for record in records if record.label)
+        if len(found) == 1:
+            raise UserError(f"method=classify needs at least two labels, but every row has '{next(iter(found))}'.")
+        numeric = all(label.removeprefix("-").isdecimal() for label in found)
+        self.labels = sorted(found, key=int if numeric else str)
+        if set(self.labels) <= set(known := self._labels_of_model()):  # A trained head keeps its meaning.
+            self.labels = known
+        self.label_ids = {label: index for index, label in enumerate(self.labels)}
+        self.model_settings = {
+            "id2label": dict(enumerate(self.labels)),
+            "label2id": self.label_ids,
+            "pad_token_id": self.tokenizer.pad_token_id,
+            "problem_type": "single_label_classification",
+        }
+
+    def _labels_of_model(self) -> list[str]:
+        if self.config.model.target:
+            return []
+        folder = resolve_model(str(self.config.model.name))
+        if Path(folder, "config.json").is_file():  # Beside an adapter, it holds the adapter's labels.
+            names = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("id2label") or {}
+        else:
+            names = load_model_config(self.config).id2label
+        return [names[index] for index in sorted(names, key=int)]
+
+    def settings(self) -> Any:
+        return self.labels
+
+    def encode(self, record: Record) -> list[Example]:
+        turns = [turn["content"] for turn in record.messages or [] if turn["role"] != "system"]
+        texts = turns if record.text is None else [record.text, *filter(None, [record.text_pair])]
+        if not record.label or len(texts) not in (1, 2):
+            raise BadRow(
+                f"method=classify needs a text and a label. The columns are: {', '.join(record.columns)}. "
+                "Name them with data.columns.text=, data.columns.label= and, for pairs, data.columns.text_pair=."
+            )
+        if record.label not in self.label_ids:
+            raise BadRow(f"no training row has the label '{record.label}'.{did_you_mean(record.label, self.labels)}")
+        if not texts[0].strip():
+            raise BadRow("the text is empty.")
+        options = {"split_special_tokens": self.config.data.special_tokens == "text", "verbose": False}
+        tokens = self.tokenizer(*texts, **options)
+        if len(tokens["input_ids"]) > self.max_length:
+            if not self.keeps_long_row(len(tokens["input_ids"])):
+                return []
+            self.counts["truncated"] += 1
+            tokens = self.tokenizer(*texts, truncation=True, max_length=self.max_length, **options)
+        segments = tokens.get("token_type_ids", [])
+        return [{"input_ids": tokens["input_ids"], "token_type_ids": segments, "label": self.label_ids[record.label]}]
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        return super().describe(example) | {"label": self.labels[example["label"]]}
+
+
+class ClassifyTrainer(StepTrainer):
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(data_collator=self.pad_examples, **kwargs)
+        self.outcomes: list[tuple[int, int]] = []
+
+    def pad_examples(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        inputs = pad_inputs([example["input_ids"] for example in examples], self.processing_class.pad_token_id)
+        if examples[0].get("token_type_ids"):
+            inputs["token_type_ids"] = pad([example["token_type_ids"] for example in examples])
+        return inputs | {"labels": pad([[example["label"]] for example in examples])[:, 0]}
+
+    def summed_loss(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        inputs = dict(batch.inputs)
+        labels = inputs.pop("labels")[: batch.size]
+        logits = model(**inputs)["logits"][: batch.size].float()
+        if not model.training:
+            self.outcomes += zip(labels.tolist(), logits.argmax(-1).tolist(), strict=True)
+        smoothing = self.args.label_smoothing_factor if model.training else 0.0
+        return functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+
+    def eval_scores(self) -> dict[str, float]:
+        outcomes, self.outcomes = gather_object(self.outcomes), []
+        return classification_scores(outcomes)
+
+
+def classification_scores(outcomes: Sequence[tuple[int, int]]) -> dict[str, float]:
+    """From (true, predicted) pairs. Macro-F1 is the mean over the labels that occur on either side."""
+    right = Counter(true for true, predicted in outcomes if true == predicted)
+    mentions = Counter(label for outcome in outcomes for label in outcome)
+    f1 = [2 * right[label] / count for label, count in mentions.items()]
+    return {"accuracy": right.total() / len(outcomes), "macro_f1": sum(f1) / len(f1)}
