@@ -1,11 +1,11 @@
 """Batched generation that computes a shared prefix once, and nothing for a reply that has ended."""
 
 import inspect
-import os.path
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from hftrain.evaluation.prefix import after_prefix
 _SHORTEST_PREFIX = 16
 _TOKENS_PER_ROW = 256  # Batches of prompts longer than this have fewer rows, so that memory stays bounded.
 _ANY_CONTEXT = 2**62
+_CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # Models with their own code keep the older names.
 
 
 @dataclass
@@ -102,7 +103,7 @@ def _families(prompts: Sequence[Sequence[int]], rows: list[int], batch_size: int
 
 def _common_prefix(prompts: list[Sequence[int]]) -> list[int]:
     """Each prompt keeps its last token, whose output starts the reply."""
-    prefix = os.path.commonprefix([list(prompt[:-1]) for prompt in prompts])  # type: ignore[type-var]
+    prefix = commonprefix([list(prompt[:-1]) for prompt in prompts])  # noqa: RUF071
     return list(prefix) if len(prompts) > 1 and len(prefix) >= _SHORTEST_PREFIX else []
 
 
@@ -128,7 +129,7 @@ class _Runner:
         self.device = plain.get_input_embeddings().weight.device
         self.context = getattr(config, "max_position_embeddings", None) or _ANY_CONTEXT
         self.parameters = inspect.signature(getattr(plain, "module", plain).forward).parameters
-        self.cache_name = "cache_params" if "cache_params" in self.parameters else "past_key_values"
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
         layers = DynamicCache(config=config).layers
         # Padding would enter the state of a recurrent or convolution layer.
         self.can_pad = "position_ids" in self.parameters and not getattr(plain, "_is_stateful", False)
@@ -146,7 +147,7 @@ class _Runner:
         options = {"use_cache": True, "logits_to_keep": 1, self.cache_name: cache}
         options = {name: value for name, value in options.items() if name in self.parameters}
         outputs = self.model(input_ids=input_ids, **inputs, **options)
-        cache = outputs.get(self.cache_name)
+        cache = getattr(outputs, self.cache_name, None) if self.cache_name else None
         return outputs["logits"][:, -1], cache if isinstance(cache, Cache) else None
 
     def cache_of(self, ids: Sequence[int]) -> Any:

@@ -1,10 +1,14 @@
 """From a record to the tokens of its prompt, as in training, and from a reply's tokens back to text."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from hftrain.config.schema import Config
-from hftrain.data.records import Message, Record
+from hftrain.data.masks import ChatMasker
+from hftrain.data.records import BadRow, Message, Record, RowError
+from hftrain.data.tokens import SpanTokenizer, decode, own_prefix
 
 
 @dataclass
@@ -22,21 +26,38 @@ class Question:
 
 
 class Prompts:
-    def __init__(self, config: Config, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, config: Config, tokenizer: Any, as_chat: bool = True) -> None:
+        """Without `as_chat`, a prompt is text for the model to continue."""
+        self.tokenizer, self.system = tokenizer, config.data.system
+        self.tokenize = SpanTokenizer(tokenizer)
+        self.masker = ChatMasker(config, tokenizer, Counter()) if as_chat and tokenizer.chat_template else None
 
     def encode(self, messages: list[Message], tools: Any = None) -> list[int]:
-        return self.tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, return_dict=False)
+        if self.masker is None:
+            text = "".join(turn["content"] for turn in messages)
+            return own_prefix(self.tokenizer) + self.tokenize.plain([text])[0]
+        return self.tokenize.plain([self.masker.prompt(messages, tools)])[0]
 
     def question(self, record: Record) -> Question:
+        """A record of plain text is taken for the user's turn."""
         messages, reference = record.prompt_and_reference()
-        return Question(record, messages, self.encode(messages, record.tools), reference)
+        if not (messages or record.text):
+            raise RowError(record.place, "it has no prompt. Name its column with data.columns.prompt=.")
+        messages = messages or [{"role": "user", "content": record.text}]
+        if self.system and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": self.system}, *messages]
+        try:
+            return Question(record, messages, self.encode(messages, record.tools), reference)
+        except BadRow as cause:
+            raise RowError(record.place, cause) from None
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens stay, since answers may hold them."""
-        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False).strip()
+        return decode(self.tokenizer, ids).strip()
 
-
-def stop_ids(model: Any, tokenizer: Any, trained: list[int] | None = None) -> set[int]:
-    own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-    return {*(trained or []), *(own if isinstance(own, list) else [own]), tokenizer.eos_token_id} - {None}
+    def stop_ids(self, model: Any, trained: Iterable[int] = ()) -> set[int]:
+        """What ends the trained answers, the template's answers, or the model's own."""
+        own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+        template = self.masker and self.tokenizer.convert_tokens_to_ids(self.masker.template.stop)
+        known = [*trained, *(own if isinstance(own, list) else [own]), template, self.tokenizer.eos_token_id]
+        return {token for token in known if token is not None}

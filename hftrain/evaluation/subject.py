@@ -15,8 +15,7 @@ from hftrain.models.source import adapter_config, resolve_model
 from hftrain.runs.checkpoints import has_weights, list_checkpoints, newest_whole, why_broken
 from hftrain.runs.folder import CONFIG, is_run, read_state
 
-NO_DATA = "(none)"
-"""Stands in for `data.train`, which every config must have, when a model comes without its run."""
+_NO_DATA = "none.jsonl"  # Stands in for `data.train` while a config is composed for a model that has no run.
 
 
 @dataclass
@@ -80,11 +79,13 @@ def _from_model(name: str, overrides: Sequence[str]) -> Subject:
         raise UserError(f"{name} is not a run and holds no weights. 'hftrain runs {name}' lists the runs inside it.")
     if not Path(name).exists() and Path(name).parent.name and Path(name).parent.is_dir():
         log.info("There is no folder %s, so it is taken for a Hub id.", name)
-    first = [f"model.name={name}", f"data.train='{NO_DATA}'"]
+    first = [f"model.name={name}", f"data.train={_NO_DATA}"]
     revision = load_config([*first, *overrides]).model.revision
     adapter, saved = _describe(name, revision)
     method = saved.get("method", {}).get("name")
     config = load_config([*first, *([f"method={method}"] if method in ("classify", "reward") else []), *overrides])
+    if config.data.train == _NO_DATA:
+        config.data.train = None
     if not any(word.lstrip("+").startswith("data.system=") for word in overrides):
         config.data.system = saved.get("data", {}).get("system")
     base = {"name": saved.get("model", {}).get("name"), "revision": saved.get("model", {}).get("revision")}

@@ -20,7 +20,7 @@ from hftrain.engine import engine_name
 from hftrain.errors import UserError
 from hftrain.evaluation import scores
 from hftrain.evaluation.generate import Reply, generate
-from hftrain.evaluation.prompts import Prompts, Question, stop_ids
+from hftrain.evaluation.prompts import Prompts, Question
 
 _UNKNOWN_REPLY_TOKENS = 256
 _NEED_REFERENCE = ("exact_match", "final_number", "chrf", "bleu")
@@ -84,7 +84,7 @@ class Task:
                 replies = generate(
                     model,
                     [self.questions[index].ids for index in own],
-                    stop_ids(model, self.tokenizer, self.trained_stops),
+                    self.prompts.stop_ids(model, self.trained_stops),
                     self.max_new_tokens,
                     self.settings.batch_size,
                     sharded=args.world_size > 1 and (engine_name() == "fsdp" or is_deepspeed_zero3_enabled()),
@@ -99,6 +99,19 @@ class Task:
     def score(self, replies: Sequence[Reply]) -> dict[str, float]:
         """Rank 0 scores for all, so that the ranks agree even if a function is not repeatable."""
         return broadcast_object_list([self._score(replies) if is_main_process() else None])[0]
+
+    def samples(self, replies: Sequence[Reply], base_replies: Sequence[Reply] | None) -> list[dict[str, Any]]:
+        """Spread evenly over the questions, not chosen for their quality."""
+        count = min(self.settings.samples, len(replies))
+        return [
+            {
+                "prompt": self.questions[index].text,
+                "reference": self.questions[index].reference,
+                "reply": self.prompts.decode(replies[index].ids),
+                "base_reply": self.prompts.decode(base_replies[index].ids) if base_replies else None,
+            }
+            for index in (number * len(replies) // count for number in range(count))
+        ]
 
     def _score(self, replies: Sequence[Reply]) -> dict[str, float]:
         references = [question.reference or "" for question in self.questions]

@@ -1,0 +1,36 @@
+"""hftrain report: write runs' curves, metrics and samples as one HTML page."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from hftrain.console import log
+from hftrain.errors import UserError
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        prog="hftrain report",
+        description="Write one self-contained page of curves, data statistics and before/after metrics.\n"
+        "It also has sample replies and the worst held-out examples once 'hftrain evaluate RUN' has run.",
+        epilog="examples:\n  hftrain report runs/a\n  hftrain report runs/a runs/b --output comparison.html",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder; the curves of several are overlaid")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in the first run")
+    arguments = parser.parse_intermixed_args(argv)
+
+    from hftrain.evaluation.report import render_report
+    from hftrain.runs.folder import find_run, write_text
+
+    runs = list({run.resolve(): run for run in map(find_run, arguments.runs)}.values())
+    output = arguments.output or runs[0] / "report.html"
+    if output.suffix not in (".html", ".htm"):
+        raise UserError(f"--output {output}: give a file name that ends in .html.")
+    page = render_report(runs)
+    try:
+        output.parent.mkdir(parents=True, exist_ok=True)
+        write_text(output, page)
+    except OSError as error:
+        raise UserError(f"Cannot write {output}: {error.strerror}. Choose another place with --output.") from error
+    log.info("Wrote %s", output)

@@ -1,0 +1,14 @@
+"""The file that `hftrain evaluate` writes, and which logged values say something about the model."""
+
+from typing import Any
+
+EVALUATION = "evaluation.json"
+_NOT_QUALITY = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")
+
+
+def quality_scores(values: dict[str, Any]) -> dict[str, float]:
+    return {
+        name: value
+        for name, value in values.items()
+        if name.startswith("eval_") and not name.endswith(_NOT_QUALITY) and isinstance(value, int | float)
+    }
