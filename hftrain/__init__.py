@@ -13,10 +13,7 @@ def train(overrides: Sequence[str]) -> RunResult:
     """Run what `hftrain OVERRIDES` runs. Raises UserError for exit code 2 and Interrupted for 75."""
     from hftrain.config.compose import load_config
     from hftrain.console import set_up_output
+    from hftrain.start import start
 
     set_up_output()
-    config = load_config(overrides)
-
-    from hftrain.run import run
-
-    return run(config)
+    return start(load_config(overrides))

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from hftrain.config.runs import saving_arguments
 from hftrain.config.schema import Config
 from hftrain.config.targets import locate
 from hftrain.console import log
@@ -30,7 +31,7 @@ def build_arguments(config: Config, splits_steps: bool) -> Any:
     """`splits_steps` says that the trainer divides each step into micro-batches itself."""
     check_launch()
     cls = locate(config.method.arguments, "method.arguments")
-    given = _checked(cls, config.args)
+    given = checked_args(cls, config.args)
     for name in _NOT_FOR_STEP_TRAINER if splits_steps else ():
         if name in given:
             raise UserError(f"args.{name} does not apply: a step's examples follow from seed and data.shuffle alone.")
@@ -40,9 +41,7 @@ def build_arguments(config: Config, splits_steps: bool) -> Any:
     _prepare_engine(values)
     # Whether there is eval data is known only later, and the process group must exist before then.
     values.setdefault("eval_strategy", "steps" if "eval_steps" in given else "epoch")
-    if values.get("load_best_model_at_end"):
-        values.setdefault("save_strategy", values["eval_strategy"])
-        values.setdefault("save_steps", values.get("eval_steps") or values["logging_steps"])
+    values |= saving_arguments(config.args)
     try:
         args = cls(**values, output_dir=config.output_dir, seed=config.seed)
     except (ValueError, TypeError, ImportError) as error:
@@ -53,7 +52,7 @@ def build_arguments(config: Config, splits_steps: bool) -> Any:
     return args
 
 
-def _checked(cls: type, given: dict[str, Any]) -> dict[str, Any]:
+def checked_args(cls: type, given: dict[str, Any]) -> dict[str, Any]:
     """The values converted to their fields' types. TrainingArguments itself checks neither."""
     fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
     values = {}

@@ -15,6 +15,7 @@ from hftrain.batching.trainer import StepTrainer
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
 from hftrain.config.targets import accepts, bind, locate
+from hftrain.data.mixing import Mixture
 from hftrain.data.prepare import prepare_data
 from hftrain.data.prepared import PreparedData
 from hftrain.data.tokenizer import load_tokenizer
@@ -61,7 +62,7 @@ def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
     trainer = make_trainer(
         model=_build_model(job, weights_from),
         args=job.args,
-        train_dataset=data.train,
+        train_dataset=data.train if _is_step_trainer(config) else _for_plain_trainer(config, data.train),
         eval_dataset=next(iter(data.eval.values())) if len(data.eval) == 1 else data.eval or None,
         processing_class=job.tokenizer,
         **wanted | ({"run_config": config} if _is_step_trainer(config) else {}),
@@ -100,6 +101,12 @@ def _build_model(job: Job, weights_from: str | Path | None) -> Any:
 def _is_step_trainer(config: Config) -> bool:
     target = locate(config.trainer.target, "trainer._target_")
     return isinstance(target, type) and issubclass(target, StepTrainer)
+
+
+def _for_plain_trainer(config: Config, train: Any) -> Any:
+    if config.data.streaming:
+        raise UserError(f"method={config.method.name} cannot resume a stream exactly. Remove data.streaming.")
+    return train.fixed(config.seed, config.data.shuffle) if isinstance(train, Mixture) else train
 
 
 def _user_dataset(entry: Target) -> PreparedData:

@@ -44,7 +44,7 @@ def dry_run(job: Job) -> RunResult:
         in_use = psutil.Process().memory_info().rss if args.device.type == "cpu" else 0
         available = free_memory(args.device) + in_use
         metrics |= {"memory_bytes": need.total + in_use, "checkpoint_bytes": need.checkpoint}
-        parts = f"weights {_size(need.weights)}, gradients and optimizer {_size(need.optimizer)}, activations {_size(need.activations)}"
+        parts = ", ".join(f"{name} {_size(getattr(need, name))}" for name in ("weights", "optimizer", "activations"))
         log.info(
             "Memory     about %s a process, of %s available (%s)", _size(need.total + in_use), _size(available), parts
         )

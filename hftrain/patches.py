@@ -1,8 +1,74 @@
 """Every change that hftrain makes to a library. Each has a test that fails once it is no longer needed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from peft.tuners import lora
+from torch import Tensor, nn
+
 
 def skip_deepspeed_shared_memory_op() -> None:
     """On a CPU, DeepSpeed spends a minute compiling a reduce kernel, and hangs on the lock that a killed build left."""
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+@contextmanager
+def lora_in_place(model: nn.Module) -> Iterator[None]:
+    """Add each plain LoRA update into its layer's output, where PEFT makes three more tensors of that size.
+
+    Those temporaries fragment the heap: without them a CPU run's peak memory is a fifth lower.
+    """
+    layers = [layer for layer in model.modules() if _is_plain_lora(layer)]
+    for layer in layers:
+        layer.forward = partial(_lora_forward, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del layer.forward
+
+
+def _is_plain_lora(layer: Any) -> bool:
+    if type(layer) is not lora.Linear or "forward" in vars(layer) or layer.lora_variant:
+        return False
+    base, names = layer.base_layer, layer.active_adapters
+    return (
+        type(base) is nn.Linear
+        and not any(parameter.requires_grad for parameter in base.parameters())
+        and len(names) == 1
+        and names[0] in layer.lora_A
+        and isinstance(layer.lora_dropout[names[0]], nn.Identity)
+        and layer.lora_B[names[0]].bias is None
+        and base.weight.dtype == layer.lora_A[names[0]].weight.dtype
+    )
+
+
+def _lora_forward(layer: Any, inputs: Tensor) -> Tensor:
+    if layer.disable_adapters or layer.merged or torch.is_autocast_enabled(inputs.device.type):
+        return lora.Linear.forward(layer, inputs)
+    name, base = layer.active_adapters[0], layer.base_layer
+    factors = layer.lora_A[name].weight, layer.lora_B[name].weight, layer.scaling[name]
+    return _Lora.apply(inputs.flatten(0, -2), base.weight, base.bias, *factors).unflatten(0, inputs.shape[:-1])
+
+
+class _Lora(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float
+    ) -> Tensor:
+        low = (inputs @ down.T).mul_(scale)
+        ctx.save_for_backward(inputs, weight, down, up, low)
+        ctx.scale = scale
+        return nn.functional.linear(inputs, weight, bias).addmm_(low, up.T)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        inputs, weight, down, up, low = ctx.saved_tensors
+        low_gradient = (gradient @ up).mul_(ctx.scale)
+        inputs_gradient = (gradient @ weight).addmm_(low_gradient, down) if ctx.needs_input_grad[0] else None
+        return inputs_gradient, None, None, low_gradient.T @ inputs, (low.T @ gradient).T, None

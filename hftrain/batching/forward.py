@@ -1,7 +1,7 @@
 """Run a causal language model on a Row or a PaddedBatch, and get the loss of each target."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn import functional
 from hftrain.batching.attention import current_row, tree_attention
 from hftrain.batching.head import LogitTransform, chunk_size, linear_losses, module_losses
 from hftrain.batching.rows import Batch, PaddedBatch, Row
+from hftrain.patches import lora_in_place
 
 
 @dataclass
@@ -27,9 +28,15 @@ class Forward:
     """None means that the model computes all of its logits itself."""
     sharded: bool = False
 
-    def attention(self) -> AbstractContextManager[None]:
+    @contextmanager
+    def attention(self) -> Iterator[None]:
         """Hold this around forward and backward."""
-        return tree_attention(self.module.config.get_text_config()) if self.kernel else nullcontext()
+        with ExitStack() as stack:
+            if self.kernel:
+                stack.enter_context(tree_attention(self.module.config.get_text_config()))
+            if self.kernel and not self.sharded:  # Sharded weights are whole only inside their own module's call.
+                stack.enter_context(lora_in_place(self.module))
+            yield
 
     def losses(self, model: nn.Module, batch: Batch, summed: bool = True) -> Tensor:
         """Each target's loss. Pass `summed=False` if the targets will get different weights."""

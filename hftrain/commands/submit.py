@@ -49,22 +49,21 @@ def main(argv: Sequence[str]) -> None:
 def _check_before_queueing(config: Config) -> None:
     """Whatever can be checked without the node's hardware, so that a typo costs no wait in the queue."""
     from hftrain.config.targets import locate
-    from hftrain.data.sources import find_sources, refuse_row, skip_row
+    from hftrain.data.sources import check_first_rows
     from hftrain.hooks import resolve_hooks
     from hftrain.models.source import resolve_model
 
     if config.model.name:
         resolve_model(config.model.name)
-    for source in [*find_sources(config.data, "train"), *find_sources(config.data, "eval")]:
-        if all(file.path for file in source.files):
-            next(source.records(skip_row if config.data.skip_bad_rows else refuse_row), None)
+    if not config.dataset:
+        check_first_rows(config.data)
     resolve_hooks(config.hooks)
     for name, entry in config.callbacks.items():
         locate(entry.target, f"callbacks.{name}._target_")
     if config.args.keys() - {"learning_rate"}:
-        from hftrain.arguments import _checked
+        from hftrain.arguments import checked_args
 
-        _checked(locate(config.method.arguments, "method.arguments"), config.args)
+        checked_args(locate(config.method.arguments, "method.arguments"), config.args)
     if config.hub.repo:
         from hftrain.publish.hub import check_write_access
 

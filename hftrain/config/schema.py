@@ -8,7 +8,7 @@ from hftrain.config.cluster import SlurmConfig
 from hftrain.config.data import DataConfig
 from hftrain.config.evaluation import EvaluationConfig
 from hftrain.config.hub import HubConfig
-from hftrain.config.runs import CheckpointsConfig, TrackingConfig
+from hftrain.config.runs import CheckpointsConfig, Duration, TrackingConfig
 from hftrain.config.section import OpenSection, Section, Target
 
 
@@ -82,7 +82,7 @@ class Config(Section):
     """What `resume_from` gives: the run itself, its state under a new run id, or only its weights."""
     accept_changes: bool = False
     """Resume although settings that define the run have changed, and apply the new ones."""
-    time_limit: str | None = None
+    time_limit: Duration | None = None
     """Save and exit 75 after this long, such as `90m`, `12h` or a number of seconds."""
     checkpoints: CheckpointsConfig = CheckpointsConfig()
     tracking: TrackingConfig = TrackingConfig()

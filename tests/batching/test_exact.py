@@ -19,14 +19,20 @@ PACKABLE = {
     "gpt2": ("gpt2", {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}),
     "biased head": ("phi", {}),
     "sliding window": ("mistral", {"sliding_window": 24}),
-    "soft-capped": ("gemma2", {"head_dim": 8, "sliding_window": 24, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0}),
+    "soft-capped": (
+        "gemma2",
+        {"head_dim": 8, "sliding_window": 24, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
+    ),
     "logits multiplied": ("cohere", {"logit_scale": 0.3}),
     "logits divided": ("granite", {"logits_scaling": 6.0}),
     "moe": ("mixtral", {"num_local_experts": 4, **MOE}),
     "qwen moe": ("qwen3_moe", {"num_experts": 4, "head_dim": 8, **MOE}),
     "attention sinks": ("gpt_oss", {"num_local_experts": 4, "head_dim": 8, "sliding_window": 24, **MOE}),
-    "chunked": ("llama4_text", {"attention_chunk_size": 24, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32}),
-}  # fmt: skip
+    "chunked": (
+        "llama4_text",
+        {"attention_chunk_size": 24, "head_dim": 8, "num_local_experts": 2, "intermediate_size_mlp": 32},
+    ),
+}
 UNPACKABLE = {
     "convolution": ("lfm2", {"layer_types": ["conv", "full_attention"]}),
     "recurrent": ("mamba", {"state_size": 4}),

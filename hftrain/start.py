@@ -1,0 +1,16 @@
+"""What comes before the libraries are imported, which takes seconds."""
+
+from hftrain.config.schema import Config
+from hftrain.data.sources import check_first_rows
+from hftrain.result import RunResult
+from hftrain.runs.stop import stop_signals
+
+
+def start(config: Config) -> RunResult:
+    with stop_signals():
+        if not config.dataset:
+            check_first_rows(config.data)
+
+        from hftrain.run import run
+
+        return run(config)
