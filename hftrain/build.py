@@ -1,13 +1,16 @@
 """Build the arguments, the tokenizer, the data, the model and the Trainer from a config."""
 
 import hashlib
+import inspect
 import json
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import transformers
+from pydantic import TypeAdapter, ValidationError
 from transformers.trainer_utils import IntervalStrategy, has_length
 
 from hftrain.arguments import build_arguments
@@ -39,7 +42,7 @@ class Job:
 
 def plan_job(config: Config) -> Job:
     transformers.set_seed(config.seed)
-    bind(config.trainer, "trainer")
+    _check_trainer(config)
     for name, entry in config.callbacks.items():
         bind(entry, f"callbacks.{name}")
     lora_options(config)
@@ -56,8 +59,8 @@ def plan_job(config: Config) -> Job:
 def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
     config, data = job.config, job.data
     transformers.set_seed(config.seed)  # New weights must not depend on whether the data came from the cache.
-    make_trainer = bind(config.trainer, "trainer")
-    extras = {"run_config": config, "data": data}
+    make_trainer = _bind_trainer(config)
+    extras = {"run_config": config, "data": data, "load_initial": partial(_initial_model, job)}
     wanted = {name: value for name, value in extras.items() if accepts(make_trainer, name)}
     trainer = make_trainer(
         model=_build_model(job, weights_from),
@@ -68,7 +71,8 @@ def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
         **wanted | ({"run_config": config} if _is_step_trainer(config) else {}),
     )
     check_engine(trainer)
-    own_callbacks = [bind(entry, f"callbacks.{name}")() for name, entry in config.callbacks.items()]
+    makers = [bind(entry, f"callbacks.{name}") for name, entry in config.callbacks.items()]
+    own_callbacks = [make(trainer=trainer) if accepts(make, "trainer") else make() for make in makers]
     for callback in [SaveModelSettings(), *task_callbacks(config, job.tokenizer, data, trainer), *own_callbacks]:
         if not isinstance(callback, transformers.TrainerCallback):
             raise UserError(f"callbacks: {callback!r} is not a TrainerCallback. Plain functions belong under hooks.")
@@ -81,6 +85,32 @@ def model_config_for(job: Job) -> Any:
     model_config = load_model_config(job.config)
     model_config.update(getattr(job.data.encoder, "model_settings", {}))
     return model_config
+
+
+def _bind_trainer(config: Config) -> Any:
+    """Nested `_target_` entries are built, but for `rewards`: those are functions that the trainer calls later."""
+    options = config.trainer.options
+    later = {"rewards": options.pop("rewards")} if "rewards" in options else {}
+    return partial(bind(Target(_target_=config.trainer.target, **options), "trainer"), **later)
+
+
+def _check_trainer(config: Config) -> None:
+    """Before any weights are loaded: the types of a built-in method's options, and a trainer's own `check_config`."""
+    target = _bind_trainer(config).func
+    parameters = inspect.signature(target).parameters if config.trainer.target.startswith("hftrain.") else {}
+    for name in parameters.keys() & config.trainer.options.keys():
+        try:
+            TypeAdapter(parameters[name].annotation).validate_python(value := config.trainer.options[name], strict=True)
+        except ValidationError as error:
+            raise UserError(f"trainer.{name}={value!r}: {error.errors()[0]['msg']}.") from error
+    if hasattr(target, "check_config"):
+        target.check_config(config)
+
+
+def _initial_model(job: Job) -> Any:
+    """Another copy of the model as it is before any training, such as DPO's reference."""
+    transformers.set_seed(job.config.seed)
+    return _build_model(job, None)
 
 
 def _build_model(job: Job, weights_from: str | Path | None) -> Any:

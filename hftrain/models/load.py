@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub.utils
 import torch
 import transformers
 
 from hftrain.config.schema import Config
+from hftrain.console import console, is_main_process
 from hftrain.errors import UserError, did_you_mean
 from hftrain.models.source import adapter_config, resolve_model
 
@@ -24,8 +26,16 @@ def auto_class(kind: str) -> Any:
     return getattr(transformers, KINDS[kind][0])
 
 
+def hide_library_progress() -> None:
+    """Keep only the bars of downloads, which can be long, and only on a terminal."""
+    transformers.logging.disable_progress_bar()
+    if console.is_terminal and is_main_process():
+        huggingface_hub.utils.enable_progress_bars()
+
+
 @contextmanager
 def loading(name: str) -> Iterator[None]:
+    hide_library_progress()
     try:
         yield
     except (OSError, ValueError) as error:
@@ -82,7 +92,11 @@ def load_weights(name: str, kind: str, revision: str | None = None, trainable: b
     """A full model, or a PeftModel on its base, with the generation config that was saved beside the weights."""
     base, base_revision, adapter = weights_source(name, revision)
     with loading(base):
-        model = auto_class(kind).from_pretrained(base, revision=base_revision, **options)
+        model, found = auto_class(kind).from_pretrained(
+            base, revision=base_revision, output_loading_info=True, **options
+        )
+    missing = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
+    model.hftrain_random_layers = sorted({key.rpartition(".")[0] for key in missing})
     if adapter is None:
         return model
     import peft
@@ -94,7 +108,33 @@ def load_weights(name: str, kind: str, revision: str | None = None, trainable: b
         grow_embeddings(model, len(tokenizer))
         if model.can_generate() and Path(adapter, "generation_config.json").is_file():
             model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+        if trainable and kind == "sequence_classification":
+            return _with_new_head(model, adapter, revision)
         return peft.PeftModel.from_pretrained(model, adapter, revision=revision, is_trainable=trainable)
+
+
+def head_modules(model: Any) -> list[str]:
+    """What a classifier must save beside the layers that PEFT knows of. A pooler is random if the base has none."""
+    return ["pooler"] if any(name.endswith("pooler") for name, _ in model.named_modules()) else []
+
+
+def _with_new_head(model: Any, adapter: str, revision: str | None) -> Any:
+    """A classifier on an adapter that may have been trained with another head: a language model's, or other labels'."""
+    import peft
+
+    settings = peft.PeftConfig.from_pretrained(adapter, revision=revision)
+    settings.task_type, settings.inference_mode = "SEQ_CLS", False
+    settings.modules_to_save = sorted({*(settings.modules_to_save or []), *head_modules(model)})
+    if isinstance(tokens := getattr(settings, "trainable_token_indices", None), dict):
+        layers = dict(model.named_modules())
+        settings.trainable_token_indices = {name: ids for name, ids in tokens.items() if name in layers}
+    model = peft.get_peft_model(model, settings)
+    weights = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+    for name, saved in peft.load_peft_weights(adapter, device="cpu", revision=revision).items():
+        if name not in weights or weights[name].shape == saved.shape:
+            weights[name] = saved
+    peft.set_peft_model_state_dict(model, weights)
+    return model
 
 
 def load_trained(

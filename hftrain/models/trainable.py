@@ -13,7 +13,7 @@ import transformers
 from hftrain.config.schema import Config
 from hftrain.engine import engine_name
 from hftrain.errors import UserError, did_you_mean, missing_extra
-from hftrain.models.load import KINDS, grow_embeddings, load_weights
+from hftrain.models.load import KINDS, grow_embeddings, head_modules, load_weights
 from hftrain.models.source import resolve_model
 
 
@@ -53,6 +53,8 @@ def add_adapter(model: Any, config: Config, new_token_ids: Sequence[int]) -> Any
     if config.peft.name == "none":
         return model
     options = {"task_type": KINDS[config.method.model][1] if config.model.name else None} | lora_options(config)
+    if options["task_type"] == "SEQ_CLS":
+        options["modules_to_save"] = [*(options.get("modules_to_save") or []), *head_modules(model)]
     if new_token_ids and "trainable_token_indices" not in options:
         names = {module: name for name, module in model.named_modules()}
         embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
