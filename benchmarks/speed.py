@@ -92,9 +92,10 @@ def compare(
         if contender == "hftrain" and options.estimate:
             result["estimated_bytes"] = run(python, job | {"contender": "estimate"})["memory_bytes"]
         results.append(result)
+        ratio = result["step"] / results[0]["step"]
         estimate = f" (estimate {result['estimated_bytes'] / 1e9:.2f})" if "estimated_bytes" in result else ""
         print(
-            f"| {data.stem} | {tuning} | {contender} | {result['step']:.2f} | {result['step'] / results[0]['step']:.2f} "
+            f"| {data.stem} | {tuning} | {contender} | {result['step']:.2f} | {ratio:.2f} "
             f"| {result['peak_bytes'] / 1e9:.2f}{estimate} | {result['start_up']:.0f} | {result['losses'][0]:.6f} "
             f"| {result['share_of_rate']:.0%} |",
             flush=True,

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 
 LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 ON_GPU = torch.cuda.is_available()
+BF16 = ON_GPU and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 class Measure(TrainerCallback):
@@ -69,6 +70,22 @@ def run_estimate(job: dict[str, Any]) -> None:
     Path(job["result"]).write_text(json.dumps(hftrain.train([*hftrain_overrides(job), "dry_run=true"]).metrics))
 
 
+def peer_arguments(job: dict[str, Any], micro_batch: int) -> dict[str, Any]:
+    return {
+        "output_dir": f"{job['scratch']}/run",
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": job["batch"] // micro_batch,
+        "max_steps": job["steps"],
+        "learning_rate": job["learning_rate"],
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "use_cpu": not ON_GPU,
+        "bf16": BF16,
+        "tf32": BF16 or None,
+    }
+
+
 def run_peer(job: dict[str, Any]) -> None:
     """Peers get the token ids and labels that hftrain trains on, so that the losses can be compared."""
     import datasets
@@ -81,8 +98,7 @@ def run_peer(job: dict[str, Any]) -> None:
     if "sorted" in options:  # The best that grouping by length can do without moving an example to another step.
         steps = (rows[start : start + batch] for start in range(0, len(rows), batch))
         rows = [row for step in steps for row in sorted(step, key=lambda row: len(row["input_ids"]))]
-    bf16 = ON_GPU and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if bf16 and job["tuning"] == "lora" else torch.float32
+    dtype = torch.bfloat16 if BF16 and job["tuning"] == "lora" else torch.float32
     flash = ON_GPU and transformers.utils.is_flash_attn_2_available()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     model = transformers.AutoModelForCausalLM.from_pretrained(
@@ -90,20 +106,7 @@ def run_peer(job: dict[str, Any]) -> None:
     )
     if job["tuning"] == "lora":
         model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **LORA))
-    settings = {
-        "output_dir": job["scratch"],
-        "per_device_train_batch_size": size,
-        "gradient_accumulation_steps": batch // size,
-        "max_steps": job["steps"],
-        "learning_rate": job["learning_rate"],
-        "train_sampling_strategy": "sequential",
-        "activation_checkpointing": False,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "use_cpu": not ON_GPU,
-        "bf16": bf16,
-        "tf32": bf16 or None,
-    }
+    settings = peer_arguments(job, size) | {"train_sampling_strategy": "sequential", "activation_checkpointing": False}
     common = {
         "model": model,
         "train_dataset": datasets.Dataset.from_list(rows),
@@ -122,6 +125,33 @@ def run_peer(job: dict[str, Any]) -> None:
         transformers.Trainer(args=transformers.TrainingArguments(**settings), data_collator=collator, **common).train()
 
 
+def run_llamafactory(job: dict[str, Any]) -> None:
+    """Runs under the Python of LLaMA-Factory's own environment."""
+    import datasets
+    from llamafactory.train.tuner import run_exp
+
+    rows = [
+        row | {"attention_mask": [1] * len(row["input_ids"])} for row in json.loads(Path(job["examples"]).read_text())
+    ]
+    datasets.DatasetDict(train=datasets.Dataset.from_list(rows)).save_to_disk(f"{job['scratch']}/rows")
+    size = int(job["contender"].split(":")[1])
+    settings = {
+        "model_name_or_path": job["model"],
+        "stage": "sft",
+        "do_train": True,
+        "finetuning_type": job["tuning"],
+        "lora_rank": LORA["r"],
+        "lora_alpha": LORA["lora_alpha"],
+        "template": "chatml",
+        "dataset": "unused",
+        "tokenized_path": f"{job['scratch']}/rows",
+        "disable_shuffling": True,
+        "disable_gradient_checkpointing": True,
+    }
+    run_exp(settings | peer_arguments(job, size), callbacks=[Measure(job["result"])])
+
+
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    {"hftrain": run_hftrain, "estimate": run_estimate}.get(job["contender"], run_peer)(job)
+    runners = {"hftrain": run_hftrain, "estimate": run_estimate, "llamafactory": run_llamafactory}
+    runners.get(job["contender"].split(":")[0], run_peer)(job)

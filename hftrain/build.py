@@ -25,7 +25,7 @@ from hftrain.data.tokenizer import load_tokenizer
 from hftrain.engine import check_engine
 from hftrain.errors import UserError
 from hftrain.evaluation.callback import task_callbacks
-from hftrain.models.load import context_length, load_model_config
+from hftrain.models.load import context_length, hide_library_progress, load_model_config
 from hftrain.models.saving import SaveModelSettings
 from hftrain.models.trainable import add_adapter, check_vocabulary, load_trainable, lora_options, set_stop_tokens
 
@@ -42,6 +42,7 @@ class Job:
 
 def plan_job(config: Config) -> Job:
     transformers.set_seed(config.seed)
+    hide_library_progress()
     _check_trainer(config)
     for name, entry in config.callbacks.items():
         bind(entry, f"callbacks.{name}")

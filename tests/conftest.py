@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import tempfile
@@ -27,6 +28,10 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each run collects garbage, and need not search the imported libraries for it.
 
 
 @pytest.fixture(scope="session")

@@ -92,11 +92,7 @@ def load_weights(name: str, kind: str, revision: str | None = None, trainable: b
     """A full model, or a PeftModel on its base, with the generation config that was saved beside the weights."""
     base, base_revision, adapter = weights_source(name, revision)
     with loading(base):
-        model, found = auto_class(kind).from_pretrained(
-            base, revision=base_revision, output_loading_info=True, **options
-        )
-    missing = [*found["missing_keys"], *(key for key, *_ in found["mismatched_keys"])]
-    model.hftrain_random_layers = sorted({key.rpartition(".")[0] for key in missing})
+        model = auto_class(kind).from_pretrained(base, revision=base_revision, **options)
     if adapter is None:
         return model
     import peft
