@@ -77,7 +77,8 @@ class ClassifyEncoder(Encoder):
         return [{"input_ids": tokens["input_ids"], "token_type_ids": segments, "label": self.label_ids[record.label]}]
 
     def describe(self, example: Example) -> dict[str, Any]:
-        return super().describe(example) | {"label": self.labels[example["label"]]}
+        no_tokens = self.sequences(example)[0][1]
+        return super().describe(example) | {"labels": no_tokens, "label": self.labels[example["label"]]}
 
 
 class ClassifyTrainer(StepTrainer):

@@ -1,0 +1,9 @@
+# @package _global_
+method:
+  name: dpo
+  encoder: hftrain.methods.answers.PairEncoder
+  arguments: hftrain.methods.dpo.DpoArguments
+  full_learning_rate: 1e-6
+  adapter_learning_rate: 1e-5
+trainer:
+  _target_: hftrain.methods.dpo.DpoTrainer

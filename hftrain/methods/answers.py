@@ -1,0 +1,90 @@
+"""Prompts and answers as separate lists of tokens: the very tokens that `method=sft` would train on."""
+
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+import pyarrow as pa
+
+from hftrain.data.encoder import IDS, Encoder, Example
+from hftrain.data.masks import ChatMasker
+from hftrain.data.records import IGNORE, BadRow, Message, Record
+from hftrain.data.tokens import SpanTokenizer, Tokens
+
+
+class AnswerEncoder(Encoder):
+    @cached_property
+    def masker(self) -> ChatMasker:
+        return ChatMasker(self.config, self.tokenizer, self.counts)
+
+    @cached_property
+    def tokenize(self) -> SpanTokenizer:
+        return SpanTokenizer(self.tokenizer)
+
+    def settings(self) -> Any:
+        return None
+
+    def needs(self, record: Record, what: str, *parts: str) -> BadRow:
+        return BadRow(
+            f"method={self.config.method.name} needs {what}. The columns are: {', '.join(record.columns)}. "
+            f"Say which is which with {', '.join(f'data.columns.{part}=' for part in parts)}."
+        )
+
+    def note_stops(self) -> None:
+        self.stop_token_ids.update(self.tokenizer.convert_tokens_to_ids(list(self.masker.stops)))
+
+    def chat_tokens(self, record: Record, prompt: list[Message], answer: list[Message]) -> Tokens:
+        if [turn["role"] for turn in answer] != ["assistant"]:
+            raise BadRow("an answer must be a single assistant turn. Put the earlier turns in the prompt.")
+        history = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
+        (tokens,) = self.tokenize(self.masker.mark([*history, answer[0] | {"weight": 1}], record.tools))
+        if isinstance(tokens, BadRow):
+            raise tokens
+        self.note_stops()
+        return tokens
+
+    def prompt_and_answers(self, record: Record, prompt: list[Message], *answers: list[Message]) -> list[list[int]]:
+        """The prompt, then each answer up to and with its stop token. Nothing, if the row is dropped."""
+        sequences, starts = [], []
+        for answer in answers:
+            ids, labels = self.chat_tokens(record, prompt, answer)
+            trained = [at for at, label in enumerate(labels) if label != IGNORE]
+            sequences.append(ids[: trained[-1] + 1])
+            starts.append(trained[0])
+        start = min(*starts, len(commonprefix(sequences)))  # type: ignore[type-var]
+        if (longest := max(map(len, sequences))) > self.max_length:
+            if not self.keeps_long_row(longest):
+                return []
+            if start >= self.max_length:
+                self.counts["dropped_prompt_too_long"] += 1
+                return []
+            self.counts.update(["truncated", "lost_stop_token"])
+        return [sequences[0][:start], *(ids[start : self.max_length] for ids in sequences)]
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        ids, labels = self.sequences(example)[0]
+        return super().describe(example) | {"input_ids": ids, "labels": labels}
+
+
+def answered(prompt_ids: list[int], answer_ids: list[int]) -> Tokens:
+    return prompt_ids + answer_ids, [IGNORE] * len(prompt_ids) + answer_ids
+
+
+class PairEncoder(AnswerEncoder):
+    schema = pa.schema({"prompt_ids": IDS, "chosen_ids": IDS, "rejected_ids": IDS})
+
+    def encode(self, record: Record) -> list[Example]:
+        if not (record.chosen and record.rejected):
+            raise self.needs(record, "a prompt, a chosen and a rejected answer", "prompt", "chosen", "rejected")
+        parts = self.pair(record, record.messages or [], record.chosen, record.rejected)
+        if parts and parts[-1] == parts[-2]:
+            self.counts["dropped_because_the_two_answers_are_the_same"] += 1
+            return []
+        return [dict(zip(self.schema.names, parts, strict=True))] if parts else []
+
+    def pair(self, record: Record, prompt: list[Message], *answers: list[Message]) -> list[list[int]]:
+        """The columns of the example."""
+        return self.prompt_and_answers(record, prompt, *answers)
+
+    def sequences(self, example: Example) -> list[Tokens]:
+        return [answered(example["prompt_ids"], example[side]) for side in ("chosen_ids", "rejected_ids")]

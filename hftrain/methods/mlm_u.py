@@ -1,0 +1,129 @@
+"""MLM-U: masked language modelling in which each sequence draws its own rate from Uniform(0, 1)."""
+
+import zlib
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hftrain.batching.loader import Step
+from hftrain.batching.trainer import MicroBatch, StepTrainer
+from hftrain.data.encoder import IDS, Encoder, Example
+from hftrain.data.records import IGNORE, BadRow, Record
+from hftrain.errors import UserError
+from hftrain.methods.padding import pad, pad_inputs
+
+
+class MlmEncoder(Encoder):
+    """`labels` marks the tokens that may be hidden: a document's text, or the answer that follows a prompt."""
+
+    schema = pa.schema({"input_ids": IDS, "token_type_ids": IDS, "labels": IDS})
+
+    def settings(self) -> Any:
+        return None
+
+    def encode(self, record: Record) -> list[Example]:
+        if self.tokenizer.mask_token_id is None:
+            raise UserError("method=mlm_u needs a tokenizer with a mask token, as BERT and RoBERTa have.")
+        pieces = self._given(record) if record.input_ids is not None else self._tokenized(record)
+        examples = [piece | {"labels": [IGNORE, *piece["labels"][1:]]} for piece in pieces]
+        useful = [example for example in examples if set(example["labels"]) != {IGNORE}]
+        if examples and not useful:
+            self.counts["dropped_nothing_to_learn"] += 1
+        return useful
+
+    def _given(self, record: Record) -> list[Example]:
+        ids, labels, limit = record.input_ids or [], record.labels or [], self.max_length
+        if len(ids) > limit:
+            if not self.keeps_long_row(len(ids)):
+                return []
+            self.counts["truncated"] += 1
+        return [{"input_ids": ids[:limit], "token_type_ids": [], "labels": labels[:limit]}]
+
+    def _tokenized(self, record: Record) -> list[Example]:
+        if record.text is not None:
+            texts = ["\n\n".join(filter(None, [record.text, record.text_pair]))]
+        else:
+            prompt, answer = record.prompt_and_reference()
+            if answer is None:
+                raise BadRow(
+                    f"method=mlm_u needs a text, or a prompt and a completion. The columns are: "
+                    f"{', '.join(record.columns)}. Name them with data.columns.text= or .prompt= and .completion=."
+                )
+            texts = ["\n\n".join(turn["content"] for turn in prompt), answer]
+        options = {"split_special_tokens": self.config.data.special_tokens == "text", "verbose": False}
+        batch = [[text] for text in texts]
+        tokens = self.tokenizer(*batch, **options)
+        if (length := len(tokens["input_ids"][0])) > self.max_length:
+            if not self.keeps_long_row(length):
+                return []
+            split = len(texts) == 1 and self.config.data.overflow != "truncate"
+            self.counts["split" if split else "truncated"] += 1
+            options |= {"truncation": True, "max_length": self.max_length, "return_overflowing_tokens": split}
+            tokens = self.tokenizer(*batch, **options)
+        return [
+            {
+                "input_ids": ids,
+                "token_type_ids": tokens["token_type_ids"][piece] if "token_type_ids" in tokens else [],
+                "labels": np.where(np.equal(tokens.sequence_ids(piece), len(texts) - 1), ids, IGNORE).tolist(),
+            }
+            for piece, ids in enumerate(tokens["input_ids"])
+        ]
+
+
+def hide(example: Example, mask_token_id: int, rate: float | None, rng: np.random.Generator) -> Example:
+    """The example with some eligible tokens masked, and labels for those alone."""
+    labels = np.asarray(example["labels"])
+    hidden = (labels != IGNORE) & (rng.random(len(labels)) < (rng.random() if rate is None else rate))
+    return example | {
+        "input_ids": np.where(hidden, mask_token_id, example["input_ids"]).tolist(),
+        "labels": np.where(hidden, labels, IGNORE).tolist(),
+    }
+
+
+class MlmTrainer(StepTrainer):
+    def __init__(
+        self, *, rate: Annotated[float, Field(gt=0, le=1)] | None = None, scale_loss: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(data_collator=self.pad_examples, **kwargs)
+        self.rate, self.scale_loss = rate, scale_loss
+
+    def training_step(self, model: nn.Module, inputs: Step, num_items_in_batch: Any = None) -> Tensor:
+        """The masks follow from the step and the place in it, so every rank draws the same ones."""
+        step = self.state.global_step
+        return super().training_step(
+            model, {"examples": [self._hide(example, step, at) for at, example in enumerate(inputs["examples"])]}
+        )
+
+    def eval_chunks(self, dataset: Any) -> Iterator[list[Example]]:
+        """A held-out example always has the same mask, so that evaluations can be compared."""
+        for examples in super().eval_chunks(dataset):
+            yield [self._hide(example, zlib.crc32(np.array(example["input_ids"]).tobytes())) for example in examples]
+
+    def _hide(self, example: Example, *key: int) -> Example:
+        rng = np.random.default_rng([self.args.seed, *key])
+        return hide(example, self.processing_class.mask_token_id, self.rate, rng)
+
+    def count(self, examples: Sequence[Example]) -> int:
+        if self.scale_loss:
+            return len(examples)
+        return sum(len(example["labels"]) - example["labels"].count(IGNORE) for example in examples)
+
+    def pad_examples(self, examples: Sequence[Example]) -> dict[str, Tensor]:
+        inputs = pad_inputs([example["input_ids"] for example in examples], self.processing_class.pad_token_id)
+        if any(example.get("token_type_ids") for example in examples):
+            inputs["token_type_ids"] = pad([e["token_type_ids"] or [0] * len(e["input_ids"]) for e in examples])
+        return inputs | {"labels": pad([example["labels"] for example in examples], IGNORE)}
+
+    def summed_loss(self, model: nn.Module, batch: MicroBatch) -> Tensor:
+        inputs = dict(batch.inputs)
+        labels = inputs.pop("labels")
+        hidden = (labels != IGNORE) & bool(batch.size)
+        losses = functional.cross_entropy(model(**inputs)["logits"][hidden].float(), labels[hidden], reduction="none")
+        if self.scale_loss:
+            losses = losses / hidden.sum(1, keepdim=True).expand_as(hidden)[hidden]
+        return losses.sum()

@@ -1,0 +1,49 @@
+"""A reward model: one score for a chat, higher for the chosen answer. TRL's trainer does the work."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from hftrain.data.encoder import IDS, Example
+from hftrain.data.records import Message, Record
+from hftrain.data.tokens import Tokens
+from hftrain.methods.answers import PairEncoder, answered
+from hftrain.methods.with_trl import TrlDefaults, TrlMethod, trl
+
+
+class RewardEncoder(PairEncoder):
+    """Each side is the whole chat as its template writes it; without a template, its turns between blank lines."""
+
+    schema = pa.schema({"chosen_ids": IDS, "rejected_ids": IDS})
+
+    @property
+    def model_settings(self) -> dict[str, Any]:
+        return {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "pad_token_id": self.tokenizer.pad_token_id}
+
+    def pair(self, record: Record, prompt: list[Message], *answers: list[Message]) -> list[list[int]]:
+        sides = [self._whole(record, prompt, answer) for answer in answers]
+        if (longest := max(map(len, sides))) > self.max_length:
+            if not self.keeps_long_row(longest):
+                return []
+            self.counts["truncated"] += 1
+        return [ids[: self.max_length] for ids in sides]
+
+    def _whole(self, record: Record, prompt: list[Message], answer: list[Message]) -> list[int]:
+        if self.tokenizer.chat_template:
+            return self.chat_tokens(record, prompt, answer)[0]
+        text = "\n\n".join(turn["content"] for turn in prompt + answer)
+        as_text = self.config.data.special_tokens == "text"
+        return self.tokenizer(text, split_special_tokens=as_text, verbose=False)["input_ids"]
+
+    def sequences(self, example: Example) -> list[Tokens]:
+        return [answered(example[side], []) for side in self.schema.names]
+
+
+@dataclass
+class RewardArguments(TrlDefaults, trl.RewardConfig):
+    max_length: int | None = None
+
+
+class RewardTrainer(TrlMethod, trl.RewardTrainer):
+    pass

@@ -1,0 +1,134 @@
+"""What the methods that run on TRL's trainers share: the defaults, the data as it is, and the reference model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import peft
+from transformers import TrainerCallback
+
+from hftrain.config.schema import Config
+from hftrain.errors import UserError, missing_extra
+from hftrain.methods.shards import drop_gathered, load_parts, own_part, save_parts
+from hftrain.models.load import weights_source
+
+try:
+    import trl as trl
+except ImportError as error:
+    raise missing_extra("This method", "trl") from error
+
+# TRL's ways to load a model and to tokenize, which would be ignored or would undo what `inspect` shows.
+_REPLACED_ARGS = {
+    "model_init_kwargs": "the keys under model",
+    "trust_remote_code": "model.trust_remote_code",
+    "chat_template_path": "model.chat_template",
+    "chat_template_kwargs": "model.chat_template",
+    "eos_token": "model.chat_template",
+    "pad_token": "tokenizer._target_",
+    "truncation_mode": "data.overflow",
+    "shuffle_dataset": "data.shuffle",
+    "reward_weights": "trainer.rewards.NAME.weight",
+}
+
+
+@dataclass
+class TrlDefaults:
+    """Comes before a TRL config in the bases, so that a method does not change what else a run does."""
+
+    activation_checkpointing: bool = False
+
+
+class TrlMethod:
+    """Comes before a TRL trainer in the bases."""
+
+    args: Any
+    model: Any
+    ref_model: Any
+    add_callback: Callable[[TrainerCallback], None]
+
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        for name in sorted(config.args.keys() & _REPLACED_ARGS.keys()):
+            raise UserError(f"args.{name} is not supported; use {_REPLACED_ARGS[name]}.")
+
+    def __init__(self, *, run_config: Config, model: Any, **kwargs: Any) -> None:
+        self.run_config = run_config
+        trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
+        try:
+            super().__init__(model=model, **kwargs)  # type: ignore[call-arg]
+        except (ValueError, NotImplementedError, ImportError) as error:  # How TRL refuses a mix of settings.
+            raise UserError(f"method={run_config.method.name}: {error}") from error
+        for parameter, data in trained:  # TRL casts a QLoRA adapter to bfloat16, in which small updates vanish.
+            if parameter.dtype != data.dtype:
+                parameter.data = data.to(parameter.device)
+
+    def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
+        """The examples are already tokenized and cut to length."""
+        return dataset
+
+    def create_model_card(self, *args: Any, **kwargs: Any) -> None:
+        """The card is written with the export."""
+
+    def _send_telemetry(self) -> None:
+        """A run reports to nobody but its user."""
+
+
+class WithReference(TrlMethod):
+    """For TRL's trainers that take `ref_model`. The reference is `model.name`, whatever weights the policy has."""
+
+    def __init__(self, *, run_config: Config, load_initial: Callable[[], Any], model: Any, **kwargs: Any) -> None:
+        reference = None if isinstance(model, peft.PeftModel) else load_initial().requires_grad_(False)
+        super().__init__(run_config=run_config, model=model, ref_model=reference, **kwargs)
+        set_reference_adapter(self.model, run_config)
+        if self.args.sync_ref_model:
+            self.add_callback(KeepReference(self.ref_model))
+        if self.args.precompute_ref_log_probs and reference is not None and reference is self.ref_model:
+            self.ref_model = None
+            reference.to("meta")  # Accelerate still refers to it.
+
+    def _precompute_ref_logps(self, *args: Any) -> Any:
+        set_reference_adapter(self.model, self.run_config)  # TRL gets here before its constructor returns.
+        return super()._precompute_ref_logps(*args)  # type: ignore[misc]
+
+
+def set_reference_adapter(model: Any, config: Config) -> None:
+    """TRL's reference is the adapter named "ref" or, without one, the base model."""
+    if not isinstance(model, peft.PeftModel):
+        return
+    if "ref" in model.peft_config:
+        model.delete_adapter("ref")
+    if adapter := config.model.name and weights_source(config.model.name, config.model.revision)[2]:
+        model.load_adapter(adapter, "ref", revision=config.model.revision)
+    model.set_adapter("default")
+
+
+def prepare_frozen(model: Any, trainer: Any) -> Any:
+    """Put a model that is only read on the trainer's devices, with TRL's head for log-probabilities."""
+    from trl.models import prepare_deepspeed, prepare_fsdp
+    from trl.trainer.utils import add_fused_lm_head
+
+    add_fused_lm_head(model.requires_grad_(False).eval(), temperature=trainer.args.temperature)
+    if trainer.is_deepspeed_enabled:
+        return prepare_deepspeed(model, trainer.accelerator)
+    if trainer.is_fsdp_enabled:
+        return prepare_fsdp(model, trainer.accelerator)
+    return trainer.accelerator.prepare_model(model, evaluation_mode=True)
+
+
+class KeepReference(TrainerCallback):
+    """`args.sync_ref_model` moves the reference, and TRL would resume with the first one."""
+
+    def __init__(self, reference: Any) -> None:
+        self.reference = reference
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if args.resume_from_checkpoint:
+            load_parts(self._parts(), "reference", self.reference, args)
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step >= args.ref_model_sync_steps:
+            save_parts(self._parts(), "reference", self.reference, args, state.global_step)
+
+    def _parts(self) -> list[Any]:
+        drop_gathered(self.reference)
+        return [own_part(parameter) for parameter in self.reference.parameters()]
