@@ -21,7 +21,8 @@ def total_steps(job: Job) -> int:
     if job.args.max_steps > 0:
         return job.args.max_steps
     per_epoch = len(job.data.train) / job.config.train_batch_size
-    return math.ceil(job.args.num_train_epochs * (int if job.args.dataloader_drop_last else math.ceil)(per_epoch))
+    drops_last = job.args.dataloader_drop_last or hasattr(job.args, "num_generations")  # GRPO always does.
+    return math.ceil(job.args.num_train_epochs * (int(per_epoch) if drops_last else math.ceil(per_epoch)))
 
 
 def describe(job: Job, model: Any) -> None:

@@ -38,9 +38,8 @@ def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
     if len(set(gather_object([(forward.kernel, forward.transform)]))) > 1:
         forward, reason = plain, "the ranks disagree on whether packing is exact"
     if forward.kernel:
-        log.info(
-            "Fast path  packed rows of %d tokens, shared prefixes once, %s attention", limits.tokens, forward.kernel
-        )
+        size = f" of {limits.tokens} tokens" if limits.tokens else ""
+        log.info("Fast path  packed rows%s, shared prefixes once, %s attention", size, forward.kernel)
     else:
         log.info("Fast path  off, using padded batches: %s", obstacle or reason)
     return forward

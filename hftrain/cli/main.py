@@ -1,5 +1,7 @@
 """The command line: pick the command and turn errors into exit codes. Nothing here imports torch."""
 
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -56,6 +58,9 @@ exit codes: 0 finished, 2 bad config or data, 75 stopped and saved, 1 anything e
 
 def main(argv: Sequence[str] | None = None) -> None:
     set_up_output()
+    # The libraries make a million lasting objects. Searching them for garbage adds seconds to start-up and exit.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except HftrainError as error:
