@@ -16,7 +16,7 @@ from hftrain.config.paths import ACCELERATE_CONFIG_DIR, PACKAGE_DIR
 from hftrain.errors import Interrupted, UserError, did_you_mean
 
 STOPPED = Interrupted.exit_code
-PATIENCE_SECONDS = 30  # How long the processes here may outlive a failure on another node.
+PATIENCE_SECONDS = 60  # How long processes may outlive another one's failure. They may be waiting for it.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Launch:
                 if not asked_for_time:
                     asked_for_time, deadline = True, time.monotonic() + seconds_left() - 10
                 self._ask_to_stop(process.pid)  # Again and again, because a worker ignores it until it can save.
-            if set(self._codes("node-*.exit")) - {0}:
+            if set(self._codes("*.exit")) - {0}:
                 failed_at = min(failed_at, time.monotonic())
             if time.monotonic() > min(deadline, failed_at + PATIENCE_SECONDS):
                 _kill_tree(process.pid)
@@ -95,7 +95,7 @@ class Launch:
 
     def _outcome(self, launcher_code: int, out_of_time: bool) -> int:
         codes = self._codes("rank-*.exit")
-        if launcher_code == 0:
+        if launcher_code == 0 and not codes:
             return 0
         if UserError.exit_code in codes:
             return UserError.exit_code

@@ -1,9 +1,14 @@
-"""`python -m hftrain`, but it leaves its exit code in a file, because `accelerate launch` hides it."""
+"""`python -m hftrain` for a job. Exit codes 2 and 75 go into a file, and the process exits 0.
+
+`accelerate launch` would turn either into 1, and bury the run's own message under a traceback.
+"""
 
 import os
 import runpy
 import sys
 from pathlib import Path
+
+from hftrain.errors import Interrupted, UserError
 
 
 def main() -> None:
@@ -12,8 +17,9 @@ def main() -> None:
     try:
         runpy.run_module("hftrain", run_name="__main__")
     except SystemExit as stop:
-        record.write_text(str(stop.code if isinstance(stop.code, int) else int(stop.code is not None)))
-        raise
+        if stop.code not in (UserError.exit_code, Interrupted.exit_code):
+            raise
+        record.write_text(str(stop.code))
 
 
 if __name__ == "__main__":

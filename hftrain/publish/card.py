@@ -65,17 +65,17 @@ def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) ->
     shown_base = f"[{as_text(base)}](https://huggingface.co/{base})" if is_hub_id(base) else as_text(public_name(base))
     subject = "A LoRA adapter for " if is_adapter else "A fine-tuned "
     subject = f"The weights of {as_text(config.model.target)}" if config.model.target else subject + shown_base
-    results = training_results(folder, run_dir, step)
+    state, results = read_state(run_dir), training_results(folder, run_dir, step)
     body = _BODY.format(
         title=as_text((config.hub.repo or "").rpartition("/")[2] or run_dir.resolve().name),
         summary=f"{subject}, trained with hftrain (method: {as_text(config.method.name)}).",
         usage="In this folder:\n\n" + _fenced(snippet(folder, ".", config), "python"),
         results=results,
         curve="\n![The loss at each step](loss.svg)\n" if (folder / "loss.svg").is_file() else "",
-        facts=table(["", ""], _facts(read_state(run_dir), config, step)),
+        facts=table(["", ""], _facts(state, config, step)),
         config=_fenced((folder / "config.yaml").read_text(encoding="utf-8").rstrip(), "yaml"),
     )
-    header = _metadata(config, is_adapter).to_yaml()
+    header = _metadata(config, is_adapter, (state.get("data") or {}).get("sources") or []).to_yaml()
     (folder / "README.md").write_text(f"---\n{header}\n---\n\n{body}", encoding="utf-8")
 
 
@@ -103,7 +103,7 @@ def read_snippet(folder: Path, name: str) -> str:
     return _NAME_LINE.sub(lambda _: name_line(name), found[2], count=1) if found else ""
 
 
-def _metadata(config: Config, is_adapter: bool) -> ModelCardData:
+def _metadata(config: Config, is_adapter: bool, sources: list[dict[str, Any]]) -> ModelCardData:
     values: dict[str, Any] = {"tags": list(dict.fromkeys(["hftrain", config.method.name, *config.hub.tags]))}
     if not config.model.target:
         values |= {
@@ -112,13 +112,9 @@ def _metadata(config: Config, is_adapter: bool) -> ModelCardData:
         }
     if config.model.name and is_hub_id(config.model.name):
         values |= {"base_model": config.model.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
-    if datasets := [source for source in _sources(config) if is_hub_id(source)]:
-        values["datasets"] = datasets
+    if datasets := [source["hub_id"] for source in sources if source.get("hub_id")]:
+        values["datasets"] = list(dict.fromkeys(datasets))
     return ModelCardData(**values | ({"license": config.hub.license} if config.hub.license else _base_license(config)))
-
-
-def _sources(config: Config) -> list[str]:
-    return list(dict.fromkeys(source.path for source in config.data.sources("train")))
 
 
 def _base_license(config: Config) -> dict[str, Any]:
@@ -147,7 +143,7 @@ def _facts(state: dict[str, Any], config: Config, step: int | None) -> list[list
         "transformers": metadata.version("transformers"),
     }
     facts = {
-        "Data": ", ".join(map(public_name, _sources(config))) or None,
+        "Data": ", ".join(public_name(source.path) for source in config.data.sources("train")),
         "Examples": data.get("examples"),
         "Supervised tokens": data.get("supervised_tokens"),
         "Steps": step,

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 Point = tuple[float, float]
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Colour-blind safe.
-WIDTH, LEFT, RIGHT, TOP, BOTTOM = 640, 64, 616, 36, 256
+WIDTH, LEFT, RIGHT, TOP, BOTTOM = 640, 64, 608, 36, 256
 MAX_POINTS = 1000
 MAX_LABEL = 80
 

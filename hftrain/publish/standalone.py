@@ -1,5 +1,6 @@
 """Turn a run or any checkpoint into a model that needs no PEFT and no base model, checked against its source."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,8 @@ def _rewrite(folder: Path, config: Config, dtype: str) -> None:
     for path in matching(folder, (*WEIGHT_FILES, "adapter_config.json")):
         path.unlink()
     model.to(getattr(torch, dtype)).save_pretrained(folder)
+    for path in matching(folder, WEIGHT_FILES):  # safetensors lets only the owner read them, which a server is not.
+        shutil.copymode(folder / "config.json", path)
     if stopping:
         (folder / "generation_config.json").write_bytes(stopping)
     remove_local_paths(folder)

@@ -88,7 +88,7 @@ def _check_model(folder: Path, config: Config) -> None:
     from hftrain.models.load import auto_class, load_trained
 
     kind, trust = config.method.model, config.model.trust_remote_code
-    if (folder / "adapter_config.json").is_file():
+    if is_adapter := (folder / "adapter_config.json").is_file():
         model = load_trained(folder, kind, trust, dtype="auto")
         _check_adapter_is_loaded(model, folder)
     else:
@@ -97,7 +97,13 @@ def _check_model(folder: Path, config: Config) -> None:
     rows = model.get_input_embeddings().weight.shape[0]
     if any(token >= rows for token in stop_ids(folder)):
         raise ExportError(f"its stop ids {stop_ids(folder)} are not all among its {rows} tokens")
-    probe_logits(model, tokenizer if tokenizer and len(tokenizer) <= rows else None)
+    tokenizer = tokenizer if tokenizer and len(tokenizer) <= rows else None
+    logits = probe_logits(model, tokenizer)
+    # A new head may have layers, such as a pooler, that are in neither the base model nor the adapter.
+    if is_adapter and kind != "causal_lm":
+        del model
+        if not logits.allclose(probe_logits(load_trained(folder, kind, trust, dtype="auto"), tokenizer), atol=1e-5):
+            raise ExportError("some of its layers are random at each load. Name them in peft.modules_to_save.")
 
 
 def _reload_full_model(model_class: Any, folder: Path, config: Config) -> Any:

@@ -42,6 +42,7 @@ def test_a_merged_model_computes_what_the_adapter_does(lora_run, tiny_llama, tmp
     assert used["tokenizer"].chat_template == tiny.CHATML
     assert used["model"].generation_config.eos_token_id in (2, [2])
     assert f"| Steps | {step} |" in (tmp_path / "out" / "README.md").read_text()
+    assert len({path.stat().st_mode for path in (tmp_path / "out").iterdir()}) == 1
     for path in (tmp_path / "out").iterdir():
         assert "adapter" not in path.name and str(tmp_path.parent).encode() not in path.read_bytes()
 

@@ -166,14 +166,14 @@ def test_averaged_weights_are_the_ones_exported(full_run):
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_an_adapter_with_a_new_stop_token_stops_in_the_cards_snippet(tmp_path, tied, capsys):
-    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=tied)
+    base = tiny.save_model(tmp_path / "base", tie_word_embeddings=tied, initializer_range=0.3)
     (tmp_path / "template.jinja").write_text(tiny.CHATML.replace("<|im_end|>", "<|done|>"))
     data = tiny.write_jsonl(tmp_path / "data.jsonl", [{"prompt": "Hello!", "completion": "red"}] * 2)
     result = hftrain.train(
         [
             *(f"model.name={base}", f"data.train={data}", f"output_dir={tmp_path / 'run'}", "peft=lora"),
             *(f"model.chat_template={tmp_path / 'template.jinja'}", "model.new_tokens=['<|done|>']"),
-            *("train_batch_size=2", "args.max_steps=60", "args.learning_rate=1e-2"),
+            *("train_batch_size=2", "args.max_steps=30", "args.learning_rate=1e-2"),
         ]
     )
     capsys.readouterr()
@@ -197,7 +197,8 @@ def test_other_kinds_of_model_load_from_their_card(kind, labels, adapter, tmp_pa
     else:
         model = transformers.AutoModelForMaskedLM.from_pretrained(base)
     if adapter:
-        model = peft.get_peft_model(model, peft.LoraConfig(task_type=labels and "SEQ_CLS", init_lora_weights=False))
+        head = {"task_type": "SEQ_CLS", "modules_to_save": ["pooler"]} if labels else {}
+        model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **head))
     model.save_pretrained(run / "checkpoint-1")
     tokenizer.save_pretrained(run / "checkpoint-1")
     args = transformers.TrainingArguments(str(run), use_cpu=True)
@@ -213,6 +214,14 @@ def test_other_kinds_of_model_load_from_their_card(kind, labels, adapter, tmp_pa
     torch.testing.assert_close(loaded(input_ids=ids).logits, model.eval()(input_ids=ids).logits)
     if labels:
         assert printed in labels if len(labels) > 1 else abs(float(printed)) < 10
+
+
+def test_an_adapter_that_leaves_out_a_new_layer_is_refused(tmp_path):
+    tiny.make_model("bert", transformers.AutoModelForMaskedLM).save_pretrained(tmp_path / "base")  # It has no pooler.
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path / "base")
+    peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "checkpoint-1")
+    with pytest.raises(HftrainError, match="random at each load"):
+        export_final(tmp_path / "checkpoint-1", tmp_path, Config(method={"model": "sequence_classification"}))
 
 
 class Line(torch.nn.Module):

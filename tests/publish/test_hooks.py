@@ -53,7 +53,7 @@ def test_hooks_run_once_in_order_and_a_failed_one_is_repeated(full_run, tmp_path
         (hook("a", "hftrain.hooks.run_command"), "hooks.a.command is required"),
         (hook("a", "hftrain.hooks.run_command", comand="x"), "Did you mean hooks.a.command"),
         (hook("a", "hftrain.hooks.lm_eval", tasks="x", limt=1), "Did you mean hooks.a.limit"),
-        (hook("a", "hftrain.hooks.lm_eval", tasks="hellaswog"), "Did you mean hellaswag"),
+        (hook("a", "hftrain.hooks.lm_eval", tasks="x", include_path="gone"), "not a folder"),
     ],
 )
 def test_a_bad_hook_is_found_before_training(basic, tmp_path, overrides, message):
@@ -84,7 +84,7 @@ def test_deleting_checkpoints_keeps_the_best_and_lets_the_run_go_on(basic, chats
 
 
 def test_the_harness_scores_a_local_task(lora_run, tmp_path):
-    rows = [{"question": f"what is {word}", "choices": [" red", " cat dog"], "answer": 0} for word in tiny.WORDS[:4]]
+    rows = [{"question": f"what is {word}"} for word in tiny.WORDS[:4]]
     task = {
         "task": "colours",
         "dataset_path": "json",
@@ -92,7 +92,7 @@ def test_the_harness_scores_a_local_task(lora_run, tmp_path):
         "test_split": "test",
         "output_type": "loglikelihood",
         "doc_to_text": "question",
-        "doc_to_target": " red",
+        "doc_to_target": " cat",
         "metric_list": [{"metric": "perplexity", "aggregation": "perplexity", "higher_is_better": False}],
     }
     (tmp_path / "tasks").mkdir()
@@ -104,7 +104,7 @@ def test_the_harness_scores_a_local_task(lora_run, tmp_path):
     )
 
     model, tokenizer = use(lora_run / "final")["model"], transformers.AutoTokenizer.from_pretrained(lora_run / "final")
-    [answer] = tokenizer(" red")["input_ids"]
+    [answer] = tokenizer(" cat")["input_ids"]
     logits = torch.cat([model(**tokenizer(row["question"], return_tensors="pt")).logits[:, -1] for row in rows])
     expected = (-logits.log_softmax(-1)[:, answer].mean()).exp().item()
     scored = json.loads((lora_run / "lm_eval.json").read_text())["results"]["colours"]

@@ -52,10 +52,13 @@ def test_an_adapter_for_a_hub_model_makes_the_round_trip(hub, basic, tiny_llama,
         assert torch.equal(loaded[name], value)
 
 
-def test_only_data_from_the_hub_is_listed(full_run, chats):
-    sources = f"data.train=[org/set,{{path:org/other}},{chats},missing/a.csv]"
-    export_final(full_run / "checkpoint-4", full_run, load_config([str(full_run / "config.yaml"), sources]))
-    assert ModelCard.load(full_run / "final" / "README.md").data.datasets == ["org/set", "org/other"]
+def test_only_data_from_the_hub_is_listed(full_run):
+    state = json.loads((full_run / "run.json").read_text())
+    [local] = state["data"]["sources"]
+    state["data"]["sources"] += [local | {"path": "org/set", "hub_id": "org/set"}] * 2
+    (full_run / "run.json").write_text(json.dumps(state))
+    export_final(full_run / "checkpoint-4", full_run, load_config([str(full_run / "config.yaml")]))
+    assert ModelCard.load(full_run / "final" / "README.md").data.datasets == ["org/set"]
 
 
 @pytest.mark.parametrize("exists", [False, True])
