@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import io
 import json
 import os
 import re
@@ -71,6 +72,8 @@ def _in_file_order(data: Any) -> Iterator[dict[str, Any]]:
 def _show(config: Config, data: Any, count: int) -> None:
     from hftrain.data.summary import count_lines
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
     out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
     summary = data.summary
     examples = list(islice(data.train, min(summary["examples"], _SAMPLE))) if summary["streaming"] else data.train

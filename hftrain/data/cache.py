@@ -161,5 +161,5 @@ def _is_whole(path: Path) -> bool:
 
 def _code(encoder: Encoder) -> bytes:
     """The code that makes the examples, so that an edit or an upgrade is never hidden by the cache."""
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(inspect.getfile(type(encoder)))]
-    return b"".join(file.read_bytes() for file in files)
+    classes = [Path(inspect.getfile(cls)) for cls in type(encoder).__mro__ if issubclass(cls, Encoder)]
+    return b"".join(file.read_bytes() for file in [*sorted(Path(__file__).parent.glob("*.py")), *classes])

@@ -54,7 +54,7 @@ def read_file(path: Path, options: ReadOptions, name: str | None = None) -> Iter
 def _read_text(path: Path, name: str, options: ReadOptions) -> Iterator[Row | RowError]:
     with open_text(path, options.encoding) as file:
         head = file.read(1 << 18)
-    if "\0" in head[:1000]:
+    if head[:1000].count("\0") > 3:
         raise UserError(f"{name} is not text, JSON, CSV, xlsx, Parquet or Arrow. If it is text, set data.encoding.")
     if not head.strip():
         return

@@ -88,12 +88,14 @@ class _Values:
         self.buffer, self.at, self.line = "", 0, 1
 
     def rows(self) -> Iterator[Row | RowError]:
+        alone = True
         while start := self._peek():
             if start == "[" and not re.match(r'\[\s*\{\s*"(role|from)"', self.buffer[self.at : self.at + 200]):
                 yield from self._array()
                 continue
             row = self._row(f"{self.name}, line {self.line}")
-            if isinstance(row, RowError) or not (wrapped := _wrapped_rows(row[1])):
+            alone = alone and not self._peek()
+            if isinstance(row, RowError) or not alone or not (wrapped := _wrapped_rows(row[1])):
                 yield row
             else:
                 yield from ((f"{self.name}, item {number}", values) for number, values in enumerate(wrapped, 1))

@@ -13,7 +13,7 @@ from typing import Any
 from hftrain.config.schema import Config
 from hftrain.data.json_rows import Number, as_written
 from hftrain.data.records import BadRow, Message
-from hftrain.data.template import REMEDY, ChatTemplate, Tools, shared_length, slot
+from hftrain.data.template import REMEDY, ChatTemplate, TemplateRefusal, Tools, shared_length, slot
 from hftrain.data.tokens import BREAK, Marked, any_of
 
 _THINK_TAG = re.compile(r"</?think>")
@@ -127,45 +127,47 @@ class ChatMasker:
 
     def _with_tools(self, messages: list[Message], tools: Tools) -> list[Marked]:
         spellings: dict[str, str] = {}
+        messages, tools = _stand_ins([messages, tools], spellings)
         try:
-            return self._by_prefixes(*_stand_ins([messages, tools], spellings), spellings)
-        except BadRow as first:
-            if not any("tool_calls" in turn for turn in messages):
-                raise
-            try:  # Some templates want a call's arguments as JSON text.
-                return self._by_prefixes([_with_text_arguments(turn) for turn in messages], tools)
-            except BadRow:
-                raise first from None
+            return self._by_prefixes(messages, tools, spellings)
+        except TemplateRefusal:  # Some templates want a call's arguments as JSON text.
+            return self._by_prefixes([_with_text_arguments(turn) for turn in messages], tools, spellings)
 
     def _by_prefixes(self, chat: list[Message], tools: Tools, spellings: dict[str, str] | None = None) -> list[Marked]:
-        def respell(text: str) -> str:
-            for stand_in, spelling in (spellings or {}).items():
-                text = text.replace(stand_in, spelling)
-            return text
-
         messages = _without_weights(chat)
         texts: list[Marked] = []
         for index, turn in enumerate(chat):
             if turn["role"] != "assistant" or not turn.get("weight", 1):
                 continue
-            prompt = respell(self.template.render(messages[:index], tools, prompt=True))
-            text, trailer = map(respell, self.template.close(messages[: index + 1], tools))
-            start = len(prompt)
-            if not text.startswith(prompt):
-                # The generation prompt ends with something that a written answer lacks, such as <think>.
-                blank = self.template.render([*messages[:index], {"role": "assistant", "content": slot(0)}], tools)
-                history = respell(self.template.render(messages[:index], tools))
-                start = shared_length(prompt, text, respell(blank))
-                if start < len(prompt[: shared_length(prompt, history)].rstrip()):
-                    raise BadRow(f"the chat template rewrites the prompt once it is answered. {REMEDY}")
-                inside = (m.start() for m in self.template.control.finditer(text) if m.start() < start < m.end())
-                start = next(inside, start)
-            _check_context(text[:start], messages[:index], tools)
-            _check_answer(text[start:], turn)
-            self.stops.add(self.template.last_control(text) or self.template.stop)
-            continues = texts and text.startswith(texts[-1].text[: texts[-1].spans[-1][1]])
-            texts.append(Marked(text + trailer, [*(texts.pop().spans if continues else []), (start, len(text))]))
+            parts = self._last_turn(messages[: index + 1], tools)
+            for stand_in, spelling in (spellings or {}).items():
+                parts = [part.replace(stand_in, spelling) for part in parts]
+            context, answer, trailer = parts
+            _check_context(context, messages[:index], tools)
+            _check_answer(answer, turn)
+            self.stops.add(self.template.last_control(answer) or self.template.stop)
+            continues = texts and context.startswith(texts[-1].text[: texts[-1].spans[-1][1]])
+            earlier = texts.pop().spans if continues else []
+            texts.append(Marked("".join(parts), [*earlier, (len(context), len(context) + len(answer))]))
         return texts
+
+    def _last_turn(self, messages: list[Message], tools: Tools) -> list[str]:
+        """The rendered chat in three parts: before its last answer, that answer, and after it."""
+        template, history = self.template, messages[:-1]
+        prompt = template.render(history, tools, prompt=True)
+        text, trailer = template.close(messages, tools)
+        if text.startswith(prompt):
+            return [prompt, text[len(prompt) :], trailer]
+        lead = template.render([*history, {"role": "assistant", "content": slot(0)}], tools).rpartition(slot(0))[0]
+        start = shared_length(prompt, text, lead)
+        if start >= len(prompt[: shared_length(prompt, template.render(history, tools))].rstrip()):
+            # The generation prompt ends with something that a written answer lacks, such as <think>.
+            start = next((m.start() for m in template.control.finditer(text) if m.start() < start < m.end()), start)
+            return [text[:start], text[start:], trailer]
+        # The answer made the template rewrite the turns before it. The model will see them as the prompt has them.
+        if text.startswith(lead) and lead.endswith(template.opening) and prompt.endswith(template.opening):
+            return [prompt, text[len(lead) :], trailer]
+        raise BadRow(f"the chat template rewrites the prompt once it is answered. {REMEDY}")
 
 
 def _merge(texts: list[Marked]) -> Marked | None:

@@ -30,7 +30,8 @@ def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> 
     if data.eval_fraction and (data.streaming or data.eval):
         other = "data.streaming" if data.streaming else "data.eval"
         raise UserError(f"data.eval_fraction cannot be used with {other}. Give the held-out rows as data.eval alone.")
-    sources, eval_sources = find_sources(data, "train"), find_sources(data, "eval")
+    eval_sources = find_sources(data, "eval")
+    sources = find_sources(data, "train") or eval_sources  # `hftrain evaluate` needs no training data.
     on_error = skip_row if data.skip_bad_rows else refuse_row
     encoder = locate(config.method.encoder, "method.encoder")(config, tokenizer, _max_length(config, context_length))
     encoder.fit(record for source in sources for record in source.records(on_error))
@@ -51,7 +52,9 @@ def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> 
             identity = [settings, *(source.digest() for source in sources)]
 
     summary = _summary(parts, held_out, encoder)
-    _report(parts + held_out, summary, encoder)
+    if not data.train:
+        summary["eval_overlap"] = 0
+    _report(parts + held_out if data.train else held_out, summary, encoder)
     if getattr(tokenizer, "hftrain_default_template", False):
         _settle_default_template(tokenizer, summary)
     return PreparedData(

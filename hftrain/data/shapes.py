@@ -57,6 +57,8 @@ def known_names(columns: Columns) -> set[str]:
 def column_hint(columns: dict[str, Any]) -> str:
     """The columns that a row has, and an override that uses them."""
     names = _leaves(columns)[:30]
+    if missing := [name for name in columns if columns[name] is None and plain_name(name) in known_names(Columns())]:
+        return f"Its '{missing[0]}' is null."
     first, last = (names[0], names[-1]) if len(names) > 1 else ("COLUMN", "COLUMN")
     overrides = " ".join(
         f"'{word}'" if " " in word else word

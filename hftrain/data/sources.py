@@ -111,6 +111,8 @@ def check_first_rows(data: DataConfig) -> None:
 
 
 def refuse_row(error: RowError) -> None:
+    if "data.columns" in str(error):  # The remedy is a setting, and skipping would leave out every row.
+        raise error from None
     raise UserError(f"{error}\nTo leave out such rows and count them, set data.skip_bad_rows=true.") from None
 
 

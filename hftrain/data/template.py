@@ -13,6 +13,10 @@ REMEDY = "Give a template that supports it with model.chat_template."
 Tools = list[dict[str, Any]] | None
 
 
+class TemplateRefusal(BadRow):
+    """The template raised an error."""
+
+
 def slot(index: int) -> str:
     """Content that no template writes or changes."""
     return f"hftrain{index}slot"
@@ -50,7 +54,7 @@ class ChatTemplate:
         try:
             return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
         except Exception as error:  # A template is a program, and can raise anything.
-            raise BadRow(f"the chat template refuses it ({str(error).rstrip('.')}).") from None
+            raise TemplateRefusal(f"the chat template refuses it ({str(error).rstrip('.')}).") from None
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Move what the template would refuse or leave out to where it is kept."""
@@ -106,6 +110,8 @@ class ChatTemplate:
             continued = answered
         self.sample = answered + continued
         """Text with the template's usual control tokens."""
+        self.opening = prompt.partition(slot(0))[2]
+        """What comes between a user's words and the answer."""
         ending = answered.partition(slot(1))[2]
         between = continued.partition(slot(1))[2].partition(slot(2))[0]
         written = list(self.control.finditer(ending))
@@ -114,7 +120,7 @@ class ChatTemplate:
             # Of several closing tokens, the stop is the last that ends earlier answers too, or the first EOS.
             always = [match for match in written if match.end() <= shared_length(ending, between)]
             eos = [match for match in always if match[0] == self.tokenizer.eos_token]
-            opens_next_answer = ending == prompt.partition(slot(0))[2]
+            opens_next_answer = ending == self.opening
             stop = written[0] if opens_next_answer or not always else (eos or always[-1:])[0]
             self.stop, self._trailer = stop[0], ending[stop.end() :]
         elif not ending and (opening := self.control.match(between)):
