@@ -13,7 +13,7 @@ from hftrain.config.runs import saving_arguments
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.engine import engine_name
-from hftrain.errors import HftrainError, Interrupted, UserError
+from hftrain.errors import UserError
 from hftrain.runs import checkpoints, ranks
 from hftrain.runs import folder as files
 from hftrain.runs.changes import settings_of
@@ -24,7 +24,7 @@ from hftrain.runs.record import Record, environment, first_state, keep_as, loggi
 from hftrain.runs.restore import Restore
 from hftrain.runs.secrets import redact
 from hftrain.runs.start import Start, final_checkpoint, length_of, past_the_end, plan_start
-from hftrain.runs.stop import Stop, StopNow, stop_signals
+from hftrain.runs.stop import Stop, stop_signals
 from hftrain.runs.tracking import tracking
 
 DEFAULT_KEEP_LAST = 2
@@ -47,37 +47,18 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
                 record.state |= {"engine": devices["engine"], "world_size": args.world_size, **environment()}
             record.update(run_id=start.run_id, status="running", exit_code=None, error=None, data=data_summary)
             write_config(config)
+            record.take_failures()
             return start, record.state
 
         with stop.timing(at_once=False):  # From here on, every outcome is recorded.
             start, state = ranks.from_main(take_folder)
             run = Run(config, start, Record(folder, state), stop, data_fingerprint)
-            with _recording_outcome(run.record, stop), stop.timing(at_once=True):
+            with run.record.outcome(stop), stop.timing(at_once=True):
                 stop.check()
                 if not start.needs_training:
                     log.info("%s has finished training, at step %d.", folder, start.step)
                     run.end_training(start.facts)
                 yield run
-
-
-@contextlib.contextmanager
-def _recording_outcome(record: Record, stop: Stop) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as raised:
-        error = stop.error() if isinstance(raised, StopNow) else raised
-        interrupted = isinstance(error, Interrupted | KeyboardInterrupt)
-        code = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_code", 1)
-        log.debug("%s", error, exc_info=not interrupted and not isinstance(error, HftrainError))
-        message = None if interrupted else redact(f"{type(error).__name__}: {error}")
-        with contextlib.suppress(OSError):  # A full disk must not hide the error that it caused.
-            record.update(status="interrupted" if interrupted else "failed", exit_code=code, error=message)
-        raise
-    else:
-        record.update(status="finished", exit_code=0)
-    finally:
-        if is_main_process():
-            (record.folder / files.STOP_FILE).unlink(missing_ok=True)
 
 
 def _check_saving(config: Config, args: Any) -> None:

@@ -1,7 +1,9 @@
-"""What a run writes about itself: run.json, config.yaml and train.log. Only rank 0 writes them."""
+"""What a run writes about itself: run.json, config.yaml and train.log. Rank 0 writes them."""
 
 import contextlib
+import json
 import logging
+import os
 import platform
 import subprocess
 from collections.abc import Iterator
@@ -14,9 +16,11 @@ import hftrain
 from hftrain.config.compose import to_yaml
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
+from hftrain.errors import HftrainError, Interrupted
 from hftrain.runs import folder as files
 from hftrain.runs.checkpoints import list_checkpoints, read_seal
 from hftrain.runs.secrets import redact
+from hftrain.runs.stop import Stop
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "trl", "deepspeed")
 
@@ -32,6 +36,45 @@ class Record:
         self.state.update(values, updated=now())
         if is_main_process():
             files.write_json(self.folder / files.STATE, self.state)
+
+    @contextlib.contextmanager
+    def outcome(self, stop: Stop) -> Iterator[None]:
+        """Record how the block ends. Launchers hide a worker's exit code, so scripts read it here."""
+        try:
+            yield
+        except BaseException as error:
+            with contextlib.suppress(OSError):  # A full disk must not hide the error that it caused.
+                self._record_early_end(stop.error() if stop.cut_work_short else error)
+            raise
+        else:
+            self.update(status="finished", exit_code=0)
+        finally:
+            if is_main_process():
+                (self.folder / files.STOP_FILE).unlink(missing_ok=True)
+
+    def _record_early_end(self, error: BaseException) -> None:
+        code = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_code", 1)
+        stopped = isinstance(error, Interrupted | KeyboardInterrupt)
+        message = None if stopped else redact(f"{type(error).__name__}: {error}")
+        ending = {"status": "interrupted" if stopped else "failed", "exit_code": code, "error": message}
+        if not is_main_process():
+            # Rank 0 will see only a lost connection or the launcher's SIGTERM, so leave it the cause.
+            if not stopped:
+                files.write_json(self.folder / f".failure-{os.environ['RANK']}", ending)
+            return
+        log.debug("%s", error, exc_info=not stopped and not isinstance(error, HftrainError))
+        if failures := self.take_failures():
+            ending = failures[0]
+            log.debug("Another rank failed: %s", ending["error"])
+        self.update(**ending)
+
+    def take_failures(self) -> list[dict[str, Any]]:
+        """What other ranks have left, earliest first."""
+        paths = sorted(self.folder.glob(".failure-*"), key=lambda path: path.stat().st_mtime)
+        failures = [json.loads(path.read_bytes()) for path in paths]
+        for path in paths:
+            path.unlink()
+        return failures
 
 
 def now() -> str:

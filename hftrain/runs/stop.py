@@ -29,6 +29,7 @@ class Stop:
         self.started = time.monotonic()
         self.reason: str | None = None
         self.at_once = True
+        self.cut_work_short = False
         self._asked_at = 0.0
         self._pid = os.getpid()
 
@@ -61,6 +62,7 @@ class Stop:
         self.reason = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
         self._asked_at = time.monotonic()
         if self.at_once:
+            self.cut_work_short = True
             raise StopNow
         if number == signal.SIGINT:
             with contextlib.suppress(OSError):
@@ -87,11 +89,9 @@ def stop_signals() -> Iterator[Stop]:
                     undo.callback(done.set)
                     threading.Thread(target=_watch_launcher, args=(os.getppid(), done), daemon=True).start()
             yield stop
-        except StopNow:
-            raise stop.error() from None
-        except Exception as error:
-            # An import or a native call that the signal cut short reports it as an error of its own.
-            if stop.reason and stop.at_once and isinstance(error.__cause__ or error.__context__, StopNow):
+        except (StopNow, Exception):
+            # An import or a native call that the signal cut short may report it as an error of its own.
+            if stop.cut_work_short:
                 raise stop.error() from None
             raise
 
