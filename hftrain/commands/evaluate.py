@@ -9,6 +9,7 @@ import math
 import sys
 import tempfile
 from collections.abc import Sequence
+from textwrap import shorten
 from typing import Any
 
 from rich.console import Console
@@ -105,7 +106,10 @@ def _evaluate(subject: Subject, config: Config) -> dict[str, Any]:
     from hftrain.build import plan_job
     from hftrain.evaluation.task import Task, can_generate
 
+    if config.method.name == "classify" and not config.data.train:  # Then only the model knows all its labels.
+        config.model.name = subject.trained.name
     job = plan_job(config)
+    _check_labels(job, subject.trained)
     if not job.data.eval:
         raise UserError("There is no held-out data to score. Name some, as in data.eval=test.jsonl.")
     settings, task = config.evaluation, None
@@ -123,9 +127,29 @@ def _evaluate(subject: Subject, config: Config) -> dict[str, Any]:
         "model": subject.trained.name,
         "base_model": subject.base and subject.base.name,
         "data": {"sources": list(job.data.eval), "examples": examples, "answered": len(replies)},
+        "generation": task and {"max_new_tokens": task.max_new_tokens},
         "samples": task.samples(replies, base_replies) if task else [],
         "worst": worst,
     }
+
+
+def _check_labels(job: Any, model: Model) -> None:
+    """A classifier would load with labels in another order, or with a new head, and give meaningless scores."""
+    from transformers import PreTrainedConfig
+
+    wanted = getattr(job.data.encoder, "labels", None)
+    if not wanted or model.config.model.target:
+        return
+    revision = None if model.weights else model.config.model.revision
+    saved = (
+        PreTrainedConfig.get_config_dict(model.name.removesuffix("/ema"), revision=revision)[0].get("id2label") or {}
+    )
+    known = [saved[index] for index in sorted(saved, key=int)]
+    if known != wanted:
+        raise UserError(
+            f"The labels of {model.name} ({shorten(', '.join(known), 200) or 'none'}) are not those of the data "
+            f"({shorten(', '.join(wanted), 200)}). Use data with the labels that it was trained on."
+        )
 
 
 def _score(job: Any, model: Model, task: Any) -> tuple[dict[str, Any], list[Any], list[dict[str, Any]]]:

@@ -15,6 +15,7 @@ from hftrain.models.source import adapter_config, resolve_model
 from hftrain.runs.checkpoints import has_weights, list_checkpoints, newest_whole, why_broken
 from hftrain.runs.folder import CONFIG, is_run, read_state
 
+_OTHER_KINDS_OF_MODEL = ("classify", "reward", "mlm_u")  # What the other methods train is scored as SFT.
 _NO_DATA = "none.jsonl"  # Stands in for `data.train` while a config is composed for a model that has no run.
 
 
@@ -69,6 +70,8 @@ def _from_run(run: Path, weights: Path | None, overrides: Sequence[str]) -> Subj
     plain = config.peft.name == "lora" and not config.model.target
     base = Model(config.model_copy(update={"peft": PeftConfig()}) if plain else config, began_with)
     is_result = result is not None and weights.resolve() == result.resolve()
+    if has_weights(weights / "ema"):  # As in an export.
+        weights /= "ema"
     return Subject(Model(config, str(weights)), base, run if is_result else None)
 
 
@@ -83,7 +86,7 @@ def _from_model(name: str, overrides: Sequence[str]) -> Subject:
     revision = load_config([*first, *overrides]).model.revision
     adapter, saved = _describe(name, revision)
     method = saved.get("method", {}).get("name")
-    config = load_config([*first, *([f"method={method}"] if method in ("classify", "reward") else []), *overrides])
+    config = load_config([*first, *([f"method={method}"] if method in _OTHER_KINDS_OF_MODEL else []), *overrides])
     if config.data.train == _NO_DATA:
         config.data.train = None
     if not any(word.lstrip("+").startswith("data.system=") for word in overrides):

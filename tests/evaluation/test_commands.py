@@ -213,3 +213,24 @@ for words, expected, message in json.loads(sys.argv[1]):
 """
     done = subprocess.run([sys.executable, "-c", script, json.dumps(cases)], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_evaluate_a_classifier_keeps_its_labels(basic, tmp_path, command, capsys):
+    rows = [{"text": f"{word} one", "label": word} for word in ("red", "green", "blue")] * 4
+    train, part = tiny.write_jsonl(tmp_path / "all.jsonl", rows), tiny.write_jsonl(tmp_path / "part.jsonl", rows[:2])
+    learn = ["method=classify", "args.max_steps=15", "args.learning_rate=1e-2", "args.eval_steps=15"]
+    result = hftrain.train([*basic, *learn, f"data.train={train}", f"data.eval={part}"])
+    for absent in (False, True):
+        train.unlink() if absent else None
+        scores = json.loads(command("evaluate", result.output_dir, "--json").out)
+        assert scores["eval_accuracy"] == 1
+        assert scores["base"]["eval_loss"] > scores["eval_loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
+
+    other = tiny.write_jsonl(tmp_path / "other.jsonl", [*rows[:2], {"text": "cat", "label": "cat"}])
+    for arguments, message in (
+        (["evaluate", result.output_dir, f"data.eval={other}"], "(blue, green, red) are not those of the data"),
+        (["chat", result.output_dir], "does not generate text"),
+    ):
+        with pytest.raises(SystemExit, match="2"):
+            command(*arguments)
+        assert message in capsys.readouterr().err
