@@ -23,7 +23,8 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_CODE_PAGES = [f"cp{number}" for number in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 874, 932, 949, 950)]
+_LATIN_PAGES = ["cp1252", "cp1250", "cp1254", "cp1257"]
+_OTHER_PAGES = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "cp950", "gb18030"]
 _CHUNK = 1 << 20
 _CHUNKS_SEARCHED = 256
 
@@ -77,7 +78,8 @@ def _detect(path: Path, *_version: int) -> str:
     if valid >= invalid:
         return "utf-8"
     lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    return _guess(path, lines, [*_CODE_PAGES, "gb18030"])
+    # Other scripts write whole words outside ASCII. Without such a word, the detector has too little to go on.
+    return _guess(path, lines, _LATIN_PAGES + (_OTHER_PAGES if re.search(rb"[\x80-\xff]{3}", lines) else []))
 
 
 def _guess(path: Path, sample: bytes, candidates: list[str]) -> str:

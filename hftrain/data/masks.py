@@ -142,7 +142,7 @@ class ChatMasker:
             parts = self._last_turn(messages[: index + 1], tools)
             for stand_in, spelling in (spellings or {}).items():
                 parts = [part.replace(stand_in, spelling) for part in parts]
-            context, answer, trailer = parts
+            context, answer, _ = parts
             _check_context(context, messages[:index], tools)
             _check_answer(answer, turn)
             self.stops.add(self.template.last_control(answer) or self.template.stop)

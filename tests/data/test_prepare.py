@@ -1,0 +1,157 @@
+"""The cache, held-out rows, mixing, streaming, templates from the config, and `hftrain inspect`."""
+
+import json
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+import pytest
+
+from hftrain.cli.main import main
+from hftrain.config.schema import Config
+from hftrain.data import cache
+from hftrain.data.prepare import prepare_data
+from hftrain.data.tokenizer import load_tokenizer
+from hftrain.errors import UserError
+from tests import tiny
+
+
+@pytest.fixture
+def prepare(tiny_llama, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+
+    def prepare(model=None, seed=0, output_dir="", **data):
+        config = Config(model={"name": str(tiny_llama)} | (model or {}), data=data, seed=seed, output_dir=output_dir)
+        return prepare_data(config, load_tokenizer(config), 512)
+
+    return prepare
+
+
+@pytest.fixture
+def numbered(tmp_path):
+    """A file whose answers are NAME0, NAME1..."""
+
+    def numbered(name, count):
+        rows = [{"prompt": "what", "completion": f"{name}{number}"} for number in range(count)]
+        return str(tiny.write_jsonl(tmp_path / f"{name}.jsonl", rows))
+
+    return numbered
+
+
+@pytest.fixture
+def builds(monkeypatch):
+    calls, write = [], cache._write
+    monkeypatch.setattr(cache, "_write", lambda *args: (calls.append(args[2]), write(*args)))
+    return calls
+
+
+def answers(data, examples):
+    return [data.encoder.describe(example)["trained"][0].removesuffix("<|im_end|>") for example in examples]
+
+
+def test_the_cache_follows_content_tokenizer_template_and_settings(prepare, numbered, builds, tmp_path):
+    path = numbered("a", 5)
+    first = prepare(train=path)
+    assert prepare(train=path, output_dir="elsewhere", seed=1).fingerprint == first.fingerprint and len(builds) == 1
+    examples = list(first.train)
+    builds[0].write_bytes(builds[0].read_bytes()[:-50])
+    assert list(prepare(train=path).train) == examples and len(builds) == 2
+    prepare(train=path, max_length=100)
+    prepare(train=path, system="one")
+    prepare(train=path, model={"chat_template": tiny.CHATML + " "})
+    prepare(train=path, model={"new_tokens": ["<x>"]})
+    assert len(builds) == 6
+    (tmp_path / "a.jsonl").write_text((tmp_path / "a.jsonl").read_text().replace("a4", "a9"))
+    changed = prepare(train=path)
+    assert changed.fingerprint != first.fingerprint and answers(changed, changed.train)[-1] == "a9"
+
+
+def test_one_of_several_ranks_prepares(prepare, numbered, builds):
+    path = numbered("a", 500)
+    prepare(train=numbered("b", 1))
+    with ThreadPoolExecutor(3) as ranks:
+        results = list(ranks.map(lambda _: prepare(train=path), range(3)))
+    assert len(builds) == 2 and {len(data.train) for data in results} == {500}
+
+
+def test_bad_rows_are_named_or_counted(prepare, tmp_path):
+    (path := tmp_path / "a.csv").write_text("prompt,completion\na,b\nc,\nd,e,f\ng,h\n")
+    with pytest.raises(UserError, match=r"a\.csv, line 3: the answer is empty"):
+        prepare(train=str(path))
+    for _ in ("built", "cached"):
+        data = prepare(train=str(path), skip_bad_rows=True)
+        assert answers(data, data.train) == ["b", "h"] and data.summary["counts"] == {"skipped_bad_rows": 2}
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+def test_nothing_to_learn(prepare, numbered, streaming):
+    with pytest.raises(UserError, match=r"Raise data\.max_length"):
+        prepare(train=numbered("a", 3), max_length=4, streaming=streaming)
+    with pytest.raises(UserError, match="has no rows"):
+        prepare(train=numbered("b", 0), streaming=streaming)
+
+
+def test_held_out_rows_are_seeded_and_kept_apart_by_source(prepare, numbered):
+    paths = [numbered("a", 20), numbered("b", 10)]
+    data, again, other = (prepare(train=paths, eval_fraction=0.2, seed=seed) for seed in (0, 0, 1))
+    held = answers(data, data.eval["a"]) + answers(data, data.eval["b"])
+    assert len(held) == 6 and len({*held, *answers(data, data.train)}) == 30 and len(data.train) == 24
+    assert [record.prompt_and_reference()[1] for record in data.eval_records()] == held
+    assert data.fingerprint == again.fingerprint != other.fingerprint
+
+
+def test_mixing_by_weight(prepare, numbered):
+    data = prepare(train=[{"path": numbered("a", 10), "weight": 3}, {"path": numbered("b", 30), "weight": 1}])
+    epochs = [answers(data, (data.train[i] for i in data.train.epoch_indices(e, 0, True))) for e in range(3)]
+    for epoch in epochs:
+        assert {Counter(name[0] for name in epoch[at : at + 4])["a"] for at in range(0, 40, 4)} == {3}
+    seen = Counter(name for epoch in epochs for name in epoch)
+    assert len(seen) == 40 and {(name[0], count) for name, count in seen.items()} == {("a", 9), ("b", 1)}
+    assert answers(data, data.train.fixed(0, True)) == epochs[0]
+
+
+def test_a_stream_resumes_at_every_example(prepare, numbered, tmp_path, builds):
+    numbered("a", 7), numbered("aa", 3)
+    sources = [{"path": f"{tmp_path}/a*.jsonl", "weight": 2}, numbered("b", 4)]
+    data, resumed = (prepare(train=sources, streaming=True, shuffle_buffer=4) for _ in range(2))
+    states, examples = [], []
+    for _ in range(45):
+        states.append(json.dumps(data.train.state_dict()))
+        examples.append(next(data.train))
+    from_a = [name for name in answers(data, examples) if name[0] == "a"]
+    assert len(from_a) == 30 and len(set(from_a[:10])) == 10 and from_a[:10] != from_a[10:20] and not builds
+    for at, state in enumerate(states[:35]):
+        resumed.train.load_state_dict(json.loads(state))
+        assert list(islice(resumed.train, 10)) == examples[at : at + 10]
+
+
+def test_a_base_model_gets_a_template_for_chats_only(prepare, numbered, tmp_path):
+    tiny.make_tokenizer(None).save_pretrained(tmp_path / "base")
+    model = {"name": str(tmp_path / "base")}
+    data = prepare(model, train=numbered("a", 1))
+    assert data.encoder.describe(data.train[0])["text"] == "User:\nwhat\n\nAssistant:\na0<|im_end|>\n\n"
+    assert (data.stop_token_ids, data.new_token_ids) == ([2], []) and data.encoder.tokenizer.chat_template
+    assert prepare(model, train=numbered("a", 1), columns={"text": "prompt"}).encoder.tokenizer.chat_template is None
+
+
+def test_a_templates_missing_control_tokens_are_added_and_listed(prepare, numbered):
+    data = prepare(
+        {"chat_template": tiny.CHATML.replace("im_end", "done"), "new_tokens": ["a0"]}, train=numbered("a", 1)
+    )
+    wanted, stop = data.encoder.tokenizer.convert_tokens_to_ids(["a0", "<|done|>"])
+    assert (data.new_token_ids, data.stop_token_ids) == ([wanted, stop], [stop])
+    assert [label for label in data.train[0]["labels"] if label != -100] == [wanted, stop]
+
+
+def test_inspect(tiny_llama, tmp_path, capsys):
+    (path := tmp_path / "a.csv").write_text("prompt,completion\nred,007\nred,007\nblue,\x1b[2J\n")
+    overrides = [f"model.name={tiny_llama}", f"data.train={path}", f"data.eval={path}"]
+    for extra in ([], ["data.streaming=true"]):
+        main(["inspect", *overrides, "--json", *extra])
+        rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+        assert [row["trained"] for row in rows] == [["007<|im_end|>"], ["007<|im_end|>"], ["\x1b[2J<|im_end|>"]]
+        assert list(rows[0]) == ["input_ids", "labels", "text", "trained"]
+        main(["inspect", *overrides, *extra])
+        shown = capsys.readouterr().out
+        assert "[[007<|im_end|>]]" in shown and "\x1b" not in shown and "shared prefixes" in shown
+        assert "earlier training example: 1" in shown and "also trained on: 3 of 3" in shown
