@@ -37,7 +37,7 @@ def _run_here(argv: Sequence[str], config: Config) -> int:
     for crashes in range(1, slurm.retries + 2):
         place = Placement(slurm.processes or slurm.gpus or 1, has_gpus=slurm.gpus > 0, port=_free_port())
         with tempfile.TemporaryDirectory(prefix="hftrain-") as records:
-            launch = Launch(argv, slurm.accelerate_config, place, Path(records))
+            launch = Launch(_for_start(argv, crashes - 1), slurm.accelerate_config, place, Path(records))
             code = launch.run()
         if (
             code != 1
@@ -54,7 +54,7 @@ def _run_in_slurm(argv: Sequence[str], config: Config) -> int:
     folder = Path(config.output_dir).absolute() / "slurm" / f"job-{job}"
     place = _placement(config, port=20000 + (int(job) * 16 + restarts) % 10000)
     records = folder / f"start-{restarts}.{os.environ['SLURM_STEP_ID']}"
-    launch = Launch(argv, config.slurm.accelerate_config, place, records)
+    launch = Launch(_for_start(argv, restarts), config.slurm.accelerate_config, place, records)
     step = _saved_step(config)
     code = launch.run(lambda: _seconds_left(job))
     if place.node_rank != 0 or code in (0, UserError.exit_code) or (code == 1 and _diverged(config)):
@@ -72,6 +72,11 @@ def _run_in_slurm(argv: Sequence[str], config: Config) -> int:
     log.info("Requeueing job %s.", job)
     _slurm("scontrol", "requeue", job)
     return code
+
+
+def _for_start(argv: Sequence[str], restarts: int) -> list[str]:
+    """With resume=never, a restarted job would refuse the folder that it filled itself."""
+    return [*argv, "resume=auto"] if restarts else list(argv)
 
 
 def _may_retry(problem: str, failures: int, retries: int) -> bool:

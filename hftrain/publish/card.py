@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
-from huggingface_hub.errors import HfHubHTTPError
+from huggingface_hub.errors import HTTPError
 
 import hftrain
 from hftrain.config.hub import HubConfig
@@ -126,7 +126,7 @@ def _base_license(config: Config) -> dict[str, Any]:
         else:
             path = next(path for path in (Path(name, "final", "README.md"), Path(name, "README.md")) if path.is_file())
         found = ModelCard.load(path, ignore_metadata_errors=True).data.to_dict()
-    except (*HfHubHTTPError.__bases__, StopIteration, ValueError, yaml.YAMLError) as error:
+    except (HTTPError, OSError, StopIteration, ValueError, yaml.YAMLError) as error:
         log.debug("The card names no licence, because the base model's card could not be read: %r", error)
         return {}
     license = {key: found[key] for key in _LICENSE_KEYS if key in found}

@@ -39,7 +39,8 @@ def line_chart(
             parts.append(f'<path d="M{across(mark)} {TOP}V{BOTTOM}" stroke="#888" stroke-dasharray="4 4"/>')
 
     legend_x, legend_y = LEFT, BOTTOM + 54
-    for index, (label, points) in enumerate(lines.items()):
+    for label, points in lines.items():
+        index = list(series).index(label)  # A label keeps its colour in a chart where another has no points.
         colour = COLOURS[index % len(COLOURS)]
         dashes = ' stroke-dasharray="6 3"' if index >= len(COLOURS) else ""
         stroke = f'fill="none" stroke="{colour}" stroke-width="2" stroke-linejoin="round"{dashes}'

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
-from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled
+from huggingface_hub.errors import HfHubHTTPError, HTTPError, OfflineModeIsEnabled
 from huggingface_hub.utils import disable_progress_bars
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_after_attempt, wait_exponential
 
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0
-_NETWORK_ERRORS = (*HfHubHTTPError.__bases__, RuntimeError)  # The client wraps a failed file upload in RuntimeError.
+_NETWORK_ERRORS = (HTTPError, OSError, RuntimeError)  # The client wraps a failed file upload in RuntimeError.
 
 
 def check_write_access(hub: HubConfig) -> None:
@@ -53,7 +53,7 @@ def push_final(output_dir: Path, hub: HubConfig) -> str:
         disable_progress_bars()
     try:
         return _with_retries(lambda: _upload(HfApi(), folder, hub))
-    except (*_NETWORK_ERRORS, ValueError) as error:
+    except (HTTPError, OSError, RuntimeError, ValueError) as error:
         raise HftrainError(
             f"The push to {hub.repo} failed: {_explain(error)} The model is safe in {folder}. "
             f"To try again: hftrain push {output_dir} hub.repo={hub.repo}"
@@ -94,7 +94,7 @@ def _upload(api: HfApi, folder: Path, hub: HubConfig) -> str:
         for name in present
         if name not in files and "/" not in name and any(fnmatch(name, pattern) for pattern in MODEL_FILES)
     ]
-    operations = [
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationDelete(name) for name in stale),
         *(CommitOperationAdd(name, content) for name, content in files.items()),
     ]
@@ -104,7 +104,7 @@ def _upload(api: HfApi, folder: Path, hub: HubConfig) -> str:
 
 def _with_retries(action: Callable[[], T]) -> T:
     def announce(state: RetryCallState) -> None:
-        error = state.outcome and state.outcome.exception()
+        error = state.outcome.exception() if state.outcome else None
         log.warning("Trying again in %.0f s: %s", state.upcoming_sleep, _explain(error))
 
     return Retrying(

@@ -29,8 +29,8 @@ def find_weights(path: Path) -> Path:
     if not (matching(path, WEIGHT_FILES) or (path / "latest").is_file()):
         problem = "holds no weights" if path.is_dir() else "is not a folder"
         raise UserError(f"{path} {problem}. Give a run's output_dir, or one of its checkpoint folders.")
-    if (path / checkpoints.SEAL).is_file() and (problem := checkpoints.why_broken(path)):
-        raise UserError(f"{path} is damaged: {problem}. Export another checkpoint.")
+    if (path / checkpoints.SEAL).is_file() and (damage := checkpoints.why_broken(path)):
+        raise UserError(f"{path} is damaged: {damage}. Export another checkpoint.")
     return path
 
 
@@ -157,7 +157,7 @@ def _guess_config(source: Path) -> Config:
     described = f"{read_json(source / 'config.json').get('architectures')} {adapter.get('auto_mapping')}"
     if not (adapter or (source / "config.json").is_file()):
         raise UserError(f"{source} has no config.json and belongs to no run, so its kind of model is unknown.")
-    config = Config()
+    config = Config.model_validate({})
     if "ForSequenceClassification" in described or adapter.get("task_type") == "SEQ_CLS":
         config.method.model = "sequence_classification"
     elif "ForMaskedLM" in described:

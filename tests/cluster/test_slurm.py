@@ -80,9 +80,7 @@ def test_two_nodes_save_requeue_and_resume_from_the_snapshot(queue, basic, tmp_p
     (tmp_path / "job_code.py").write_text(USERS_CODE)
     (tmp_path / "job.yaml").write_text("hooks: {note: {_target_: job_code.hook}}")
     resources = ["slurm.nodes=2", "slurm.cpus=1", "slurm.time=1h", "slurm.options.hold=true"]
-    job = queue(
-        "job.yaml", *basic, *resources, "callbacks.limit._target_=job_code.NearTheLimit", "args.logging_steps=1"
-    )
+    job = queue("job.yaml", *basic, *resources, "callbacks.limit._target_=job_code.NearTheLimit", "resume=never")
     for name in ("job_code.py", "job.yaml"):
         (tmp_path / name).write_text("edited after it was submitted")
     slurm("scontrol", "release", job)

@@ -173,7 +173,7 @@ def test_an_adapter_with_a_new_stop_token_stops_in_the_cards_snippet(tmp_path, t
         [
             *(f"model.name={base}", f"data.train={data}", f"output_dir={tmp_path / 'run'}", "peft=lora"),
             *(f"model.chat_template={tmp_path / 'template.jinja'}", "model.new_tokens=['<|done|>']"),
-            *("train_batch_size=2", "args.max_steps=30", "args.learning_rate=1e-2"),
+            *("train_batch_size=2", "args.max_steps=70", "args.learning_rate=1e-2"),
         ]
     )
     capsys.readouterr()
