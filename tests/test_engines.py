@@ -45,9 +45,11 @@ def check_full_run(folder, base, engine, processes=2):
     "file", ["ddp", "deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3", "deepspeed_zero3_offload"]
 )
 def test_each_accelerate_file_trains_exactly(file, overrides, tiny_llama, tmp_path):
-    done = hftrain_cli(*overrides, engine=file)
+    done = hftrain_cli(*overrides, engine=file, env={"WANDB_MODE": "disabled"})
     check_full_run(tmp_path / "run", tiny_llama, file.split("_")[0])
-    assert done.stdout == "" and "packed rows" in done.stderr and done.stderr.count("Finished") == 1
+    # Accelerate's launcher imports DeepSpeed, which prints one line, before hftrain starts.
+    assert len(done.stdout.splitlines()) <= file.startswith("deepspeed")
+    assert "packed rows" in done.stderr and done.stderr.count("Finished") == 1
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
