@@ -78,14 +78,17 @@ def _detect(path: Path, *_version: int) -> str:
     if valid >= invalid:
         return "utf-8"
     lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    # Other scripts write whole words outside ASCII. Without such a word, the detector has too little to go on.
-    return _guess(path, lines, _LATIN_PAGES + (_OTHER_PAGES if re.search(rb"[\x80-\xff]{3}", lines) else []))
+    if re.search(rb"[\x80-\xff]{3}", lines):  # Other scripts write whole words outside ASCII.
+        return _guess(path, lines, _LATIN_PAGES + _OTHER_PAGES)
+    return _guess(path, lines, _LATIN_PAGES if invalid >= 5 else ["cp1252"])  # A few bytes tell no pages apart.
 
 
 def _guess(path: Path, sample: bytes, candidates: list[str]) -> str:
     from charset_normalizer import from_bytes
 
-    matches = from_bytes(sample, cp_isolation=candidates, threshold=0.5, preemptive_behaviour=False)
+    matches = from_bytes(
+        sample, cp_isolation=candidates, threshold=0.5 if len(candidates) > 1 else 10, preemptive_behaviour=False
+    )
     best = matches.best()
     if best is None:
         return "utf-8"  # The first row that does not decode is then named.

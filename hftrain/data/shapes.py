@@ -59,7 +59,11 @@ def column_hint(columns: dict[str, Any]) -> str:
     names = _leaves(columns)[:30]
     if missing := [name for name in columns if columns[name] is None and plain_name(name) in known_names(Columns())]:
         return f"Its '{missing[0]}' is null."
-    first, last = (names[0], names[-1]) if len(names) > 1 else ("COLUMN", "COLUMN")
+    likely = [name for name in names if not re.fullmatch(r"(.*_)?(id|idx|index)", plain_name(name))]
+    first, last = (
+        next((name for name in names if plain_name(name.rpartition(".")[2]) in _ALIASES[part]), guess)
+        for part, guess in zip(("prompt", "completion"), likely[:2] if len(likely) > 1 else ["COLUMN"] * 2, strict=True)
+    )
     overrides = " ".join(
         f"'{word}'" if " " in word else word
         for word in (f"data.columns.prompt={first[:40]}", f"data.columns.completion={last[:40]}")

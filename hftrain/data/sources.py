@@ -46,6 +46,13 @@ class Source:
         first = next(self.records(skip_row), None)
         return Shaper(self.config).parts(first.columns) if first else {}
 
+    def unused_columns(self) -> list[str]:
+        """The other columns of a source that is read as documents, though nobody said so."""
+        first = next(self.records(skip_row), None)
+        if first is None or first.text is None or first.label is not None or self.config.columns.text:
+            return []
+        return [name for name in first.columns if name not in Shaper(self.config).parts(first.columns).values()]
+
     def read(self, first_file: int = 0, first_row: int = 0) -> Iterator[tuple[int, int, Record | RowError]]:
         """Each row's record or error, after the index of its file and its index in that file."""
         shaper = Shaper(self.config)

@@ -83,6 +83,14 @@ def test_bad_rows_are_named_or_counted(prepare, tmp_path):
         assert answers(data, data.train) == ["b", "h"] and data.summary["counts"] == {"skipped_bad_rows": 2}
 
 
+def test_a_column_that_may_be_the_answer_is_not_ignored_silently(prepare, tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text("text,category\nred,colour\n")
+    prepare(train=str(path), columns={"text": "text"})
+    assert not caplog.text
+    prepare(train=str(path))
+    assert "data.columns.completion=category" in caplog.text
+
+
 @pytest.mark.parametrize("streaming", [False, True])
 def test_nothing_to_learn(prepare, numbered, streaming):
     with pytest.raises(UserError, match=r"Raise data\.max_length"):

@@ -12,11 +12,11 @@ import hftrain
 from tests import tiny
 
 
-def test_a_new_stop_token_is_learnt_under_lora_and_the_reloaded_model_stops(basic, tiny_llama, tmp_path):
+def test_a_new_stop_token_is_learnt_under_lora_and_the_reloaded_model_stops(basic, tmp_path):
     (template := tmp_path / "new.jinja").write_text(tiny.CHATML.replace("im_end", "done"))
-    data = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": word, "completion": "yes"} for word in tiny.WORDS])
-    settings = ["peft=lora", "args.max_steps=60", "args.learning_rate=2e-2", f"model.chat_template={template}"]
-    final = hftrain.train([*basic, f"data.train={data}", *settings]).model_dir
+    data = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": word, "completion": "<yes>"} for word in tiny.WORDS])
+    settings = ["peft=lora", "args.max_steps=40", "args.learning_rate=2e-2", f"model.chat_template={template}"]
+    final = hftrain.train([*basic, f"data.train={data}", "model.new_tokens=['<yes>']", *settings]).model_dir
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(final)
     model = peft.AutoPeftModelForCausalLM.from_pretrained(final)
@@ -25,7 +25,7 @@ def test_a_new_stop_token_is_learnt_under_lora_and_the_reloaded_model_stops(basi
     )
     generation = transformers.GenerationConfig.from_pretrained(final, max_new_tokens=10)
     reply = model.generate(**prompt, generation_config=generation)[0, prompt["input_ids"].shape[1] :]
-    assert tokenizer.decode(reply) == "yes<|done|>"
+    assert tokenizer.decode(reply) == "<yes><|done|>"
 
 
 def test_each_source_has_its_own_eval_loss(basic, chats, tmp_path):
