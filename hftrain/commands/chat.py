@@ -98,7 +98,9 @@ def _read_input(path: str, data: DataConfig, overridden: set[str]) -> list[Recor
     given = {name: getattr(data, name) for name in ReadOptions.model_fields if f"data.{name}" in overridden}
     if path.endswith(".txt"):
         given.setdefault("format", "lines")
-    source = DataConfig(train=path, skip_bad_rows=data.skip_bad_rows, **given | {"system": data.system})
+    source = DataConfig.model_validate(
+        given | {"train": path, "system": data.system, "skip_bad_rows": data.skip_bad_rows}
+    )
     answers = dict.fromkeys(("completion", "reasoning", "label", "chosen", "rejected"))
     choices = [data.columns, data.columns.model_copy(update=answers)]
     if not any(key.startswith("data.columns") for key in overridden):

@@ -158,11 +158,14 @@ def _score(job: Any, model: Model, task: Any) -> tuple[dict[str, Any], list[Any]
     from hftrain.config.evaluation import EvaluationConfig
     from hftrain.evaluation.losses import held_out_losses
     from hftrain.evaluation.progress import counting
+    from hftrain.models.load import grow_embeddings
 
     log.info("Scoring %s", model.name)
     changes = {"model": model.config.model, "peft": model.config.peft, "evaluation": EvaluationConfig()}
     trainer = build_trainer(dataclasses.replace(job, config=job.config.model_copy(update=changes)), model.weights)
     trainer.callback_handler.callbacks = []
+    if not job.config.model.target:  # A lone model's base may lack tokens that the model was given.
+        grow_embeddings(trainer.model, job.data.summary.get("max_token_id", 0) + 1)
     scores, worst = held_out_losses(trainer, job.data.eval, job.tokenizer, job.config)
     replies = []
     if task and task.questions:

@@ -129,7 +129,7 @@ class _Runner:
         self.device = plain.get_input_embeddings().weight.device
         self.context = getattr(config, "max_position_embeddings", None) or _ANY_CONTEXT
         self.parameters = inspect.signature(getattr(plain, "module", plain).forward).parameters
-        self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), None)
+        self.cache_name = next((name for name in _CACHE_NAMES if name in self.parameters), "")
         layers = DynamicCache(config=config).layers
         # Padding would enter the state of a recurrent or convolution layer.
         self.can_pad = "position_ids" in self.parameters and not getattr(plain, "_is_stateful", False)
@@ -147,7 +147,7 @@ class _Runner:
         options = {"use_cache": True, "logits_to_keep": 1, self.cache_name: cache}
         options = {name: value for name, value in options.items() if name in self.parameters}
         outputs = self.model(input_ids=input_ids, **inputs, **options)
-        cache = getattr(outputs, self.cache_name, None) if self.cache_name else None
+        cache = getattr(outputs, self.cache_name, None)
         return outputs["logits"][:, -1], cache if isinstance(cache, Cache) else None
 
     def cache_of(self, ids: Sequence[int]) -> Any:

@@ -14,7 +14,8 @@ def held_out_losses(
     if not hasattr(trainer, "example_losses") or tokenizer is None:
         return trainer.evaluate(), []
     losses = {name: trainer.example_losses(dataset) for name, dataset in datasets.items()}
-    if config.trainer.target == Config().trainer.target:  # SFT's metrics are these losses, so one pass gives both.
+    # SFT's metrics are these losses, so one pass gives both.
+    if config.trainer.target == Config.model_fields["trainer"].default.target:
         scores = {"eval_loss": _mean([pair for pairs in losses.values() for pair in pairs])}
         scores |= {f"eval_{name}_loss": _mean(pairs) for name, pairs in losses.items() if len(losses) > 1}
     else:

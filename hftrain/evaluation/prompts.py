@@ -58,6 +58,6 @@ class Prompts:
     def stop_ids(self, model: Any, trained: Iterable[int] = ()) -> set[int]:
         """What ends the trained answers, the template's answers, or the model's own."""
         own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
-        template = self.masker and self.tokenizer.convert_tokens_to_ids(self.masker.template.stop)
+        template = self.tokenizer.convert_tokens_to_ids(self.masker.template.stop) if self.masker else None
         known = [*trained, *(own if isinstance(own, list) else [own]), template, self.tokenizer.eos_token_id]
         return {token for token in known if token is not None}

@@ -2,6 +2,7 @@
 
 import json
 import random
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +36,9 @@ def scripted(reply, reference):
     return script.pop(0)
 
 
-def characters(reply, reference):
-    """Any change to a reply changes this."""
-    return sum(position * ord(character) for position, character in enumerate(reply + reference, 1))
+def checksum(reply, reference):
+    """Changes with the reply, and with the reference that it is paired with."""
+    return zlib.crc32((reply + reference).encode()) % 10_000
 
 
 def turns(reply, reference, prompt, row, scale):

@@ -221,7 +221,8 @@ def test_evaluate_a_classifier_keeps_its_labels(basic, tmp_path, command, capsys
     learn = ["method=classify", "args.max_steps=15", "args.learning_rate=1e-2", "args.eval_steps=15"]
     result = hftrain.train([*basic, *learn, f"data.train={train}", f"data.eval={part}"])
     for absent in (False, True):
-        train.unlink() if absent else None
+        if absent:
+            train.unlink()
         scores = json.loads(command("evaluate", result.output_dir, "--json").out)
         assert scores["eval_accuracy"] == 1
         assert scores["base"]["eval_loss"] > scores["eval_loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)

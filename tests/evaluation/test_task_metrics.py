@@ -3,6 +3,7 @@ from statistics import fmean
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file
 
 import hftrain
@@ -88,33 +89,37 @@ def test_patience_watches_the_loss_by_default(basic, held_out):
     assert read_state(hftrain.train([*basic, f"data.eval={held_out}", *still]).output_dir)["step"] == 3
 
 
-def test_a_metric_drives_a_sweep(basic, held_out, tmp_path, capsys):
+def test_a_metric_drives_a_sweep(basic, held_out, tmp_path):
     scored = [f"evaluation.functions.turns._target_={PARTS}.turns", "optimized_metrics=eval_turns"]
     quick = ["args.max_steps=1", "save_final_model=false", "evaluation.max_new_tokens=1"]
-    main([*basic, f"data.eval={held_out}", *scored, *quick, "evaluation.functions.turns.scale=1.5,3.5", "--multirun"])
+    optuna = ["hydra/sweeper=optuna", "hydra/sweeper/sampler=grid", "hydra.sweeper.direction=maximize"]
+    swept = "evaluation.functions.turns.scale=1.5,3.5"
+    main([*basic, f"data.eval={held_out}", *scored, *quick, *optuna, swept, "--multirun"])
     found = sorted(read_state(path.parent)["metrics"]["eval_turns"] for path in tmp_path.rglob("run.json"))
     assert found == [3, 7]
+    assert yaml.safe_load((tmp_path / "run" / "optimization_results.yaml").read_text())["best_value"] == 7
 
 
-def test_zero3_ranks_with_unequal_work_give_the_one_process_replies(trained, tmp_path):
+def test_zero3_ranks_with_unequal_work_give_the_one_process_replies(tmp_path):
+    base = tiny.save_model(tmp_path / "base", initializer_range=0.3)  # Its replies differ from prompt to prompt.
     rows = tiny.chat_rows(5, seed=2)
     for row in rows:
         row["messages"][0]["content"] *= 4
     data = tiny.write_jsonl(tmp_path / "five.jsonl", rows)
     hftrain_cli(
-        *(f"model.name={trained}", f"data.train={data}", f"data.eval={data}", f"output_dir={tmp_path / 'run'}"),
+        *(f"model.name={base}", f"data.train={data}", f"data.eval={data}", f"output_dir={tmp_path / 'run'}"),
         *("train_batch_size=4", "args.max_steps=2", "args.eval_steps=1", "args.learning_rate=3e-3"),
-        *(f"evaluation.functions.characters._target_={PARTS}.characters", "evaluation.batch_size=2"),
+        *(f"evaluation.functions.checksum._target_={PARTS}.checksum", "evaluation.batch_size=2"),
         "evaluation.max_new_tokens=6",
         engine="deepspeed_zero3",
         cwd=ROOT,
     )
-    state, found = read_state(tmp_path / "run"), dict(logged(tmp_path / "run", "eval_characters"))
+    state, found = read_state(tmp_path / "run"), dict(logged(tmp_path / "run", "eval_checksum"))
     assert (state["engine"], state["world_size"], list(found)) == ("deepspeed", 2, [0, 1, 2])
-    for step, run in ((0, trained), (2, tmp_path / "run")):
-        model, tokenizer = parts.load(run / "final")
+    for step, folder in ((0, base), (2, tmp_path / "run" / "final")):
+        model, tokenizer = parts.load(folder)
         replies = [(parts.plain_reply(model, tokenizer, chat[:-1], 6), chat[-1]) for chat in parts.read_chats(data)]
-        assert found[step] == fmean(parts.characters(reply, answer["content"]) for reply, answer in replies)
+        assert found[step] == fmean(parts.checksum(reply, answer["content"]) for reply, answer in replies)
 
 
 def test_prompts_are_the_trained_tokens_and_a_sample_spans_the_file(basic, tmp_path):
