@@ -62,11 +62,7 @@ def main(argv: Sequence[str]) -> None:
         result = _evaluate(subject, _for_evaluation(subject.trained.config, keys, scratch))
     if not is_main_process():
         return
-    if arguments.json:
-        print(json.dumps(result, indent=2))
-    else:
-        _print_table(result)
-    if subject.result_of:
+    if subject.result_of:  # First, so that a closed pipe loses nothing.
         path = subject.result_of / EVALUATION
         try:
             write_json(path, result)
@@ -74,6 +70,10 @@ def main(argv: Sequence[str]) -> None:
             log.warning("Cannot write %s: %s.", path, error.strerror)
         else:
             log.info("Wrote %s. To see its samples: hftrain report %s", path, subject.result_of)
+    if arguments.json:
+        print(json.dumps(result, indent=2))
+    else:
+        _print_table(result)
 
 
 def _for_evaluation(config: Config, overridden: set[str], scratch: str) -> Config:

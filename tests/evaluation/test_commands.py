@@ -225,6 +225,10 @@ def test_evaluate_a_classifier_keeps_its_labels(basic, tmp_path, command, capsys
             train.unlink()
         scores = json.loads(command("evaluate", result.output_dir, "--json").out)
         assert scores["eval_accuracy"] == 1
+        assert {(row["prompt"], row["reference"]) for row in scores["worst"]} == {
+            ("red one", "red"),
+            ("green one", "green"),
+        }
         assert scores["base"]["eval_loss"] > scores["eval_loss"] == pytest.approx(result.metrics["eval_loss"], abs=1e-5)
 
     other = tiny.write_jsonl(tmp_path / "other.jsonl", [*rows[:2], {"text": "cat", "label": "cat"}])
