@@ -13,8 +13,8 @@ from typing import Any
 from hftrain.config.schema import Config
 from hftrain.data.json_rows import Number, as_written
 from hftrain.data.records import BadRow, Message
-from hftrain.data.template import REMEDY, ChatTemplate, TemplateRefusal, Tools, shared_length, slot
-from hftrain.data.tokens import BREAK, Marked, any_of
+from hftrain.data.template import REMEDY, ChatTemplate, TemplateRefusal, Tools, slot
+from hftrain.data.tokens import BREAK, Marked, any_of, shared_length
 
 _THINK_TAG = re.compile(r"</?think>")
 _EDGE = "\0"

@@ -1,12 +1,11 @@
 """What a chat template does, learnt by rendering probe chats with it. There is no table of models."""
 
-import os.path
 import re
 from collections import Counter
 from typing import Any
 
 from hftrain.data.records import BadRow, Message
-from hftrain.data.tokens import any_of
+from hftrain.data.tokens import any_of, shared_length
 from hftrain.errors import UserError
 
 REMEDY = "Give a template that supports it with model.chat_template."
@@ -20,10 +19,6 @@ class TemplateRefusal(BadRow):
 def slot(index: int) -> str:
     """Content that no template writes or changes."""
     return f"hftrain{index}slot"
-
-
-def shared_length(*texts: str) -> int:
-    return len(os.path.commonprefix(texts))  # noqa: RUF071
 
 
 def probe_chat(*roles: str) -> list[Message]:

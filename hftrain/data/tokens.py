@@ -1,5 +1,6 @@
 """Turn text with marked spans into ids and labels, and check that the labels decode to those spans."""
 
+import os.path
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -27,6 +28,10 @@ def own_prefix(tokenizer: Any) -> list[int]:
     return start if start == [tokenizer.bos_token_id] else []
 
 
+def shared_length(*texts: str) -> int:
+    return len(os.path.commonprefix(texts))  # noqa: RUF071
+
+
 def any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(strings, key=len, reverse=True))) or "(?!)")
 
@@ -46,7 +51,8 @@ class SpanTokenizer:
 
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._added = set(tokenizer.get_added_vocab().values())
+        self._backend: Any = getattr(tokenizer, "backend_tokenizer", None)
         self._newline = self._encode("\n")
         self._adds_space = decode(tokenizer, self._encode("a") + self._encode("b")) != "ab"
 
@@ -55,8 +61,10 @@ class SpanTokenizer:
         if self._backend is None:
             return [self._in_pieces(marked) for marked in texts]
         self._reset()
-        encodings = self._backend.encode_batch([marked.text for marked in texts], add_special_tokens=False)
-        return [self._whole(marked, e) or self._in_pieces(marked) for marked, e in zip(texts, encodings, strict=True)]
+        head, skipped = self._shared_head(texts)
+        encodings = self._backend.encode_batch([marked.text[skipped:] for marked in texts], add_special_tokens=False)
+        pairs = zip(texts, encodings, strict=True)
+        return [self._whole(marked, encoding, head, skipped) or self._in_pieces(marked) for marked, encoding in pairs]
 
     def plain(self, texts: list[str]) -> list[list[int]]:
         """The ids of texts that have no spans."""
@@ -67,20 +75,37 @@ class SpanTokenizer:
         pairs = zip(texts, encodings, strict=True)
         return [self._join(text.split(BREAK)) if BREAK in text else encoding.ids for text, encoding in pairs]
 
-    def _whole(self, marked: Marked, encoding: Any) -> Tokens | None:
+    def _shared_head(self, texts: list[Marked]) -> tuple[list[int], int]:
+        """The ids and length of a start that all the texts share, such as a system prompt, to tokenize it once.
+
+        It ends before an added token. Tokenizers cut the text there first, so the rest keeps its usual tokens.
+        """
+        if len(texts) < 2:
+            return [], 0
+        shared = shared_length(
+            *(marked.text[: marked.spans[0][0]] if marked.spans else marked.text for marked in texts)
+        )
+        first = self._backend.encode(texts[0].text, add_special_tokens=False)
+        for index, (token, (start, end)) in reversed(list(enumerate(zip(first.ids, first.offsets, strict=True)))):
+            if token in self._added and end <= shared:
+                rest = self._backend.encode(texts[0].text[start:], add_special_tokens=False)
+                return (first.ids[:index], start) if rest.ids == first.ids[index:] else ([], 0)
+        return [], 0
+
+    def _whole(self, marked: Marked, encoding: Any, head: list[int], skipped: int) -> Tokens | None:
         """The text's usual tokens, unless one of them crosses the edge of a span."""
         if BREAK in marked.text:
             return None
         ids = encoding.ids
         labels = [IGNORE] * len(ids)
         for start, end in marked.spans:
-            first, last = encoding.char_to_token(start), encoding.char_to_token(end - 1)
-            if first is None or last is None or encoding.token_to_chars(first)[0] != start:
+            first, last = encoding.char_to_token(start - skipped), encoding.char_to_token(end - 1 - skipped)
+            if first is None or last is None or encoding.token_to_chars(first)[0] != start - skipped:
                 return None
             labels[first : last + 1] = trained = ids[first : last + 1]
             if not self._same(self._backend.decode(trained, skip_special_tokens=False), marked.text[start:end]):
                 return None
-        return ids, labels
+        return head + ids, [IGNORE] * len(head) + labels
 
     def _in_pieces(self, marked: Marked) -> Tokens | BadRow:
         """Tokenize each side of an edge by itself, as happens when the model is given the prompt and answers."""

@@ -70,12 +70,13 @@ def test_random_chats(template):
         assert encoder.tokenizer.apply_chat_template(row["messages"], tokenize=False).startswith(example["text"])
 
 
-def test_the_ids_are_the_tokenizers_own():
-    encoder = encoder_for()
-    for row in tiny.chat_rows(20):
-        assert (
-            encode(encoder, row)[0]["input_ids"] == encoder.tokenizer.apply_chat_template(row["messages"])["input_ids"]
-        )
+def test_the_ids_are_the_tokenizers_own_alone_and_in_a_batch_that_shares_a_system_prompt():
+    encoder, rows = encoder_for(), tiny.chat_rows(20)
+    records = [Shaper(encoder.config.data).record("", row) for row in rows]
+    batch = encoder.encode_batch(records)
+    assert batch == [encoder.encode(record) for record in records]
+    for row, (example,) in zip(rows, batch, strict=True):
+        assert example["input_ids"] == encoder.tokenizer.apply_chat_template(row["messages"])["input_ids"]
     assert encoder.stop_token_ids == {2}
 
 
