@@ -1,11 +1,12 @@
 """Prompts and answers as separate lists of tokens: the very tokens that `method=sft` would train on."""
 
 from functools import cached_property
-from os.path import commonprefix
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from hftrain.batching.rows import common_length
 from hftrain.data.encoder import IDS, Encoder, Example
 from hftrain.data.masks import ChatMasker
 from hftrain.data.records import IGNORE, BadRow, Message, Record
@@ -51,7 +52,7 @@ class AnswerEncoder(Encoder):
             trained = [at for at, label in enumerate(labels) if label != IGNORE]
             sequences.append(ids[: trained[-1] + 1])
             starts.append(trained[0])
-        start = min(*starts, len(commonprefix(sequences)))  # type: ignore[type-var]
+        start = min(*starts, common_length(np.array(sequences[0]), np.array(sequences[-1])))
         if (longest := max(map(len, sequences))) > self.max_length:
             if not self.keeps_long_row(longest):
                 return []

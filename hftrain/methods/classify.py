@@ -101,6 +101,19 @@ class ClassifyTrainer(StepTrainer):
         smoothing = self.args.label_smoothing_factor if model.training else 0.0
         return functional.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
 
+    def example_losses(self, dataset: Any) -> list[tuple[float, int]]:
+        """Each example's loss, with a count of 1, for the report's worst examples."""
+        losses: dict[int, float] = {}
+        done = 0
+        for examples in self.eval_chunks(dataset):
+            for part in self.split(examples)[self.args.process_index]:
+                inputs = self.collate(examples, part).inputs
+                labels = inputs.pop("labels")
+                each = functional.cross_entropy(self.model(**inputs)["logits"].float(), labels, reduction="none")
+                losses |= {done + index: loss for index, loss in zip(part, each.tolist(), strict=True)}
+            done += len(examples)
+        return [(loss, 1) for _, loss in sorted(gather_object(list(losses.items())))]
+
     def eval_scores(self) -> dict[str, float]:
         outcomes, self.outcomes = gather_object(self.outcomes), []
         return classification_scores(outcomes)

@@ -16,6 +16,7 @@ from hftrain.config.targets import bind
 from hftrain.data.encoder import IDS, Example
 from hftrain.data.records import Record
 from hftrain.data.tokens import decode, own_prefix
+from hftrain.engine import world_size
 from hftrain.errors import UserError
 from hftrain.methods.answers import AnswerEncoder
 from hftrain.methods.with_trl import KeepReference, TrlDefaults, TrlMethod, prepare_frozen, set_reference_adapter, trl
@@ -54,7 +55,7 @@ class GrpoArguments(TrlDefaults, trl.GRPOConfig):
         # train_batch_size counts prompts, and TRL counts completions.
         self.gradient_accumulation_steps *= self.num_generations
         group = self.num_generations_eval or self.num_generations
-        while self.per_device_eval_batch_size * self.world_size % max(group, 1):
+        while self.per_device_eval_batch_size * world_size() % max(group, 1):
             self.per_device_eval_batch_size += 1
         super().__post_init__()
 
