@@ -21,9 +21,9 @@ from hftrain.console import is_main_process, log
 from hftrain.data.sources import find_sources
 from hftrain.engine import engine_name
 from hftrain.errors import UserError
-from hftrain.evaluation.results import EVALUATION, quality_scores
 from hftrain.evaluation.subject import Model, Subject, find_subject
 from hftrain.runs.folder import write_json
+from hftrain.runs.scores import EVALUATION, quality_scores
 
 EXAMPLES = """\
 examples:

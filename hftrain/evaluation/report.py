@@ -11,9 +11,9 @@ import jinja2
 from hftrain.config.identity import flatten
 from hftrain.console import log
 from hftrain.data.summary import count_lines
-from hftrain.evaluation.results import EVALUATION, quality_scores
 from hftrain.publish.chart import line_chart
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
+from hftrain.runs.scores import EVALUATION, quality_scores
 
 _TRAINING_CURVES = {
     "loss": "Training loss",

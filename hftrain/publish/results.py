@@ -8,9 +8,9 @@ from typing import Any
 from hftrain.publish.chart import line_chart
 from hftrain.publish.files import read_json
 from hftrain.runs.folder import read_metrics
+from hftrain.runs.scores import EVALUATION, quality_scores
 
 MAX_SAMPLES = 5
-_NOT_QUALITY = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")
 
 
 def as_text(value: object) -> str:
@@ -24,10 +24,10 @@ def as_text(value: object) -> str:
 def training_results(folder: Path, run_dir: Path, step: int | None) -> str:
     """From metrics.jsonl, for the weights of `step`. Writes loss.svg into the folder."""
     rows = read_metrics(run_dir)
-    before = {key: value for row in rows if row["step"] == 0 for key, value in _scores(row, "eval_").items()}
-    after = {key: value for row in rows if row["step"] == step for key, value in _scores(row, "eval_").items()}
+    before = {key: value for row in rows if row["step"] == 0 for key, value in _scores(row).items()}
+    after = {key: value for row in rows if row["step"] == step for key, value in _scores(row).items()}
     curves = {
-        label: [(row["step"], row[key]) for row in rows if _is_number(row.get(key))]
+        label: [(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)]
         for label, key in (("training", "loss"), ("held-out", "eval_loss"))
     }
     if any(curves.values()):
@@ -47,7 +47,7 @@ def training_results(folder: Path, run_dir: Path, step: int | None) -> str:
 
 def evaluation_results(run_dir: Path, with_samples: bool) -> str | None:
     """From `hftrain evaluate`, if it has run."""
-    if not (evaluation := read_json(run_dir / "evaluation.json")):
+    if not (evaluation := read_json(run_dir / EVALUATION)):
         return None
     text = "On held-out data:\n\n" + _table(_scores(evaluation.get("base") or {}), _scores(evaluation))
     if with_samples and evaluation.get("samples"):
@@ -69,16 +69,8 @@ def _table(before: dict[str, float], after: dict[str, float]) -> str:
     return table(["Metric", "Before", "After"], rows)
 
 
-def _scores(values: dict[str, Any], prefix: str = "") -> dict[str, float]:
-    return {
-        name.removeprefix("eval_"): value
-        for name, value in values.items()
-        if name.startswith(prefix) and _is_number(value) and not name.endswith(_NOT_QUALITY)
-    }
-
-
-def _is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
+def _scores(values: dict[str, Any]) -> dict[str, float]:
+    return {name.removeprefix("eval_"): value for name, value in quality_scores(values).items()}
 
 
 def _sample_text(value: Any) -> str:
