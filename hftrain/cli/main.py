@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -72,7 +73,11 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _dispatch(argv: list[str]) -> None:
     if argv and argv[0] in COMMANDS:
-        importlib.import_module(f"hftrain.commands.{argv[0]}").main(argv[1:])
+        try:
+            importlib.import_module(f"hftrain.commands.{argv[0]}").main(argv[1:])
+        except BrokenPipeError:  # A reader such as `head` has seen enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            sys.exit(141)
         return
     flags = {word for word in argv if word.startswith("-")}
     overrides = [word for word in argv if word not in flags]
