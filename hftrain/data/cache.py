@@ -56,7 +56,7 @@ def encoder_digest(encoder: Encoder) -> str:
         backend.to_str() if backend else [type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())],
         [tokenizer.chat_template, tokenizer.special_tokens_map, encoder.config.model.new_tokens],
         [encoder.config.method.encoder, encoder.max_length, encoder.settings()],
-        encoder.config.data.model_dump(include={"overflow", "train_on", "special_tokens", "skip_bad_rows", "columns"}),
+        encoder.config.data.model_dump(include={"overflow", "train_on", "special_tokens", "skip_bad_rows", "system"}),
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 

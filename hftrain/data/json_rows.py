@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from hftrain.data.decoding import TOO_LONG, UNDECODED, bounded_lines, is_undecoded
-from hftrain.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Row, RowError
+from hftrain.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Row, RowError, is_message
 from hftrain.errors import UserError
 
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "train")
 _TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels."
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
+_CHUNK = 1 << 20
 _SPACE = re.compile(r"\s*")
 
 
@@ -90,7 +91,7 @@ class _Values:
     def rows(self) -> Iterator[Row | RowError]:
         alone = True
         while start := self._peek():
-            if start == "[" and not re.match(r'\[\s*\{\s*"(role|from)"', self.buffer[self.at : self.at + 200]):
+            if start == "[" and not self._at_chat():
                 yield from self._array()
                 continue
             row = self._row(f"{self.name}, line {self.line}")
@@ -99,6 +100,16 @@ class _Values:
                 yield row
             else:
                 yield from ((f"{self.name}, item {number}", values) for number, values in enumerate(wrapped, 1))
+
+    def _at_chat(self) -> bool:
+        """Whether the array that starts here is one chat, and not a list of rows."""
+        if len(self.buffer) - self.at < _CHUNK:
+            self._fill()
+        first = _SPACE.match(self.buffer, self.at + 1).end()  # type: ignore[union-attr]
+        try:
+            return is_message(_DECODER.raw_decode(self.buffer, first)[0])
+        except (BadRow, ValueError, RecursionError):
+            return False
 
     def _array(self) -> Iterator[Row | RowError]:
         self._advance(self.at + 1)
@@ -148,7 +159,7 @@ class _Values:
         self.at = to
 
     def _fill(self) -> bool:
-        more = self.file.read(1 << 20)
+        more = self.file.read(_CHUNK)
         if more:
             self.buffer, self.at = self.buffer[self.at :] + more, 0
         return bool(more)

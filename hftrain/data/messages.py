@@ -1,19 +1,19 @@
 """Bring OpenAI and ShareGPT chats to the one message layout that chat templates take."""
 
+import ast
+import contextlib
 import math
+import re
 from typing import Any
 
 from hftrain.data.json_rows import as_written, parse
-from hftrain.data.records import BadRow, Message
+from hftrain.data.records import ROLES, BadRow, Message, is_message
 
-_SPEAKERS = {
-    "system": ("system", "developer"),
-    "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatgpt", "function_call"),
-    "tool": ("tool", "function", "observation", "ipython", "function_response"),
-}
-_ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_WEIGHT_KEYS = ("weight", "loss", "train", "training")
+_PYTHON_CELL_CHARACTERS = 1_000_000  # Python's parser needs far more memory than the text.
+_CHAT_CELL = re.compile(r"""\[\s*\{\s*["']""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
 
 
 def as_text(value: Any) -> str | None:
@@ -28,19 +28,35 @@ def as_text(value: Any) -> str | None:
 
 
 def from_json_cell(value: Any, what: str) -> Any:
-    """A table can hold a list or an object only as JSON text."""
+    """A table can hold a list or an object only as text: JSON, or Python's notation as pandas writes it."""
     if not isinstance(value, str):
         return value
     try:
         return parse(value) if value.strip() else None
     except BadRow as cause:
+        if value.startswith(("[{'", "{'", "[['")) and len(value) < _PYTHON_CELL_CHARACTERS:
+            with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+                return parse(as_written(ast.literal_eval(value)))
         raise BadRow(f"{what} must be a list or an object, or its JSON text, but {cause}") from None
 
 
 def is_chat(value: Any) -> bool:
-    if not (isinstance(value, list) and value and isinstance(value[0], dict)):
-        return False
-    return any(key.lower() in ("role", "from") for key in value[0])
+    return isinstance(value, list) and bool(value) and is_message(value[0])
+
+
+def chat_in(value: Any) -> list[Message] | None:
+    """The turns that a prompt or an answer holds, as a list or as a table's cell, or None if it is ordinary content."""
+    if isinstance(value, str):
+        if not (value.startswith("[") and _CHAT_CELL.match(value)):
+            return None
+        try:
+            value = from_json_cell(value, "the chat")
+        except BadRow:
+            if _SPEAKER.search(value):
+                raise
+            return None
+    turns = value if isinstance(value, list) else [value]
+    return to_messages(turns) if is_chat(turns) else None
 
 
 def to_messages(value: Any) -> list[Message]:
@@ -70,12 +86,12 @@ def _to_message(turn: Any) -> Message:
     if not isinstance(turn, dict):
         raise BadRow('it must be an object with "role" and "content".')
     role = turn.get("role")
-    if len(turn) == 2 and isinstance(role, str) and role in _SPEAKERS and isinstance(turn.get("content"), str):
+    if len(turn) == 2 and isinstance(role, str) and ROLES.get(role) == role and isinstance(turn.get("content"), str):
         return {"role": role, "content": turn["content"]}
 
     turn = {key.strip().lower(): value for key, value in turn.items() if value is not None}
     speaker = str(turn.get("role", turn.get("from", ""))).strip().lower()
-    if speaker not in _ROLES:
+    if speaker not in ROLES:
         raise BadRow(f"the role '{speaker}' is unknown. Use system, user, assistant or tool.")
     content = next((turn[key] for key in ("content", "value", "text") if key in turn), None)
     calls = turn.get("tool_calls") or turn.get("function_call")
@@ -88,7 +104,7 @@ def _to_message(turn: Any) -> Message:
     if content is None and not calls:
         raise BadRow(f"it has no content. Its keys are: {', '.join(turn)}.")
 
-    message: Message = {"role": _ROLES[speaker], "content": as_text(content) or ""}
+    message: Message = {"role": ROLES[speaker], "content": as_text(content) or ""}
     message |= {key: str(turn[key]) for key in ("name", "tool_call_id") if key in turn}
     if message["role"] != "assistant":
         return message
@@ -96,7 +112,7 @@ def _to_message(turn: Any) -> Message:
         message["reasoning_content"] = reasoning
     if calls := from_json_cell(calls, "tool_calls"):
         message["tool_calls"] = [_to_call(call) for call in (calls if isinstance(calls, list) else [calls])]
-    weight = turn.get("weight", 1)
+    weight = next((turn[key] for key in _WEIGHT_KEYS if key in turn), 1)
     if weight in (0, "0"):
         message["weight"] = 0
     elif weight not in (1, "1"):

@@ -150,12 +150,8 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
 
 def _report(parts: list[Encoded], summary: dict[str, Any], encoder: Encoder) -> None:
     for part in parts:
-        if encoder.config.method.name == "sft" and (unused := part.source.unused_columns()):
-            log.warning(
-                "%s is trained as plain text, without its other columns (%s). If one is the answer, set "
-                "data.columns.completion=%s; if not, data.columns.text=%s silences this.",
-                *(part.source.label, ", ".join(unused[:10]), unused[0], part.source.columns()["text"]),
-            )
+        if warning := part.source.column_warning(documents=encoder.config.method.name == "sft"):
+            log.warning("%s", warning)
         for lost, line in count_lines(part.counts, encoder.max_length):
             (log.warning if lost else log.info)("%s: %s.", part.source.label, line)
         for error in part.skipped:

@@ -12,6 +12,23 @@ MAX_NESTING = 64
 # `role` and `content` (a string); where the row has them, `reasoning_content`, `tool_calls`, `tool_call_id` and
 # `name`; and `weight: 0` on an assistant turn that is not to be learnt.
 Message = dict[str, Any]
+_SPEAKERS = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatgpt", "function_call"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response"),
+}
+ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+
+
+def is_message(value: Any) -> bool:
+    """Whether an object is a chat's turn, and not data that happens to have a `role` or a `from`."""
+    if not isinstance(value, dict):
+        return False
+    turn = {str(key).strip().lower(): item for key, item in value.items()}
+    speaker = str(turn.get("role", turn.get("from"))).strip().lower()
+    said = turn.keys() & {"content", "value", "text", "parts", "tool_calls", "function_call"}
+    return {"role", "content"} <= turn.keys() or (speaker in ROLES and bool(said))
 
 
 class BadRow(Exception):
@@ -41,6 +58,8 @@ class Record:
     text_pair: str | None = None
     label: str | None = None
     """As written; JSON's true and false are "true" and "false"."""
+    is_document: bool = False
+    """The config names the text and no label, so a label is not the text's answer."""
     input_ids: list[int] | None = None
     labels: list[int] | None = None
     columns: dict[str, Any] = field(default_factory=dict)

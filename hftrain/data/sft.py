@@ -76,8 +76,7 @@ class SftEncoder(Encoder):
             if record.chosen:
                 self.counts["chosen_only"] += 1
             return record.messages + (record.chosen or [])
-        columns = self.config.data.columns
-        if record.label is None or self.config.method.name != "sft" or (columns.text and not columns.label):
+        if record.label is None or self.config.method.name != "sft" or record.is_document:
             return None
         self.counts["label_as_answer"] += 1
         prompt, label = record.prompt_and_reference()

@@ -1,13 +1,14 @@
 """Recognise which column plays which part, and turn a row into a Record."""
 
 import re
+import shlex
 from collections.abc import Callable
 from functools import cache
 from operator import itemgetter
 from typing import Any
 
 from hftrain.config.data import Columns, ReadOptions
-from hftrain.data.messages import as_text, from_json_cell, is_chat, to_messages, to_tools
+from hftrain.data.messages import as_text, chat_in, from_json_cell, is_chat, to_messages, to_tools
 from hftrain.data.records import IGNORE, BadRow, Message, Record
 from hftrain.errors import did_you_mean
 
@@ -34,11 +35,16 @@ _ALIASES = {
 _SHAPES = [
     (("input_ids",), ("labels", "mask", "attention_mask")),
     (("chosen", "rejected"), ("prompt", "context", "messages", "system", "tools")),
-    (("messages",), ("system", "tools", "label")),
+    (("messages",), ("system", "tools", "label", "completion")),
     (("prompt", "completion"), ("context", "history", "reasoning", "system", "tools", "label")),
     (("text",), ("text_pair", "label")),
     (("prompt",), ("context", "system", "tools", "label")),
 ]
+# Names that are too common to be the label, unless the text has no other column.
+_LONE_LABELS = ("category", "intent", "class", "sentiment")
+# Columns without which a prompt is usually incomplete.
+_PROMPT_DETAILS = ("input", "context", "passage", "choices", "options")
+_ID = re.compile(r"(.*_)?(id|idx|index)|unnamed:_0")
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}\"':]+)\}")
 Getter = Callable[[dict[str, Any]], Any]
 
@@ -59,19 +65,42 @@ def column_hint(columns: dict[str, Any]) -> str:
     names = _leaves(columns)[:30]
     if missing := [name for name in columns if columns[name] is None and plain_name(name) in known_names(Columns())]:
         return f"Its '{missing[0]}' is null."
-    likely = [name for name in names if not re.fullmatch(r"(.*_)?(id|idx|index)", plain_name(name))]
+    likely = [name for name in names if not _ID.fullmatch(plain_name(name))]
+    usual_names = _ALIASES["prompt"], (*_ALIASES["completion"], "ground_truth")
     first, last = (
-        next((name for name in names if plain_name(name.rpartition(".")[2]) in _ALIASES[part]), guess)
-        for part, guess in zip(("prompt", "completion"), likely[:2] if len(likely) > 1 else ["COLUMN"] * 2, strict=True)
+        next((name for name in names if plain_name(name.rpartition(".")[2]) in usual), guess)
+        for usual, guess in zip(usual_names, likely[:2] if len(likely) > 1 else ["COLUMN"] * 2, strict=True)
     )
-    overrides = " ".join(
-        f"'{word}'" if " " in word else word
-        for word in (f"data.columns.prompt={first[:40]}", f"data.columns.completion={last[:40]}")
-    )
+    details = [name for name in _prompt_details(columns) if name not in (first, last)]
+    overrides = f"{prompt_override(first[:40], details)} {shlex.quote(f'data.columns.completion={last[:40]}')}"
     return (
         f"The columns are: {', '.join(name[:40] for name in names)}. Say which is which, as in {overrides} "
         "(or data.columns.messages=, or data.columns.text=)."
     )
+
+
+def prompt_override(prompt: str, details: list[str]) -> str:
+    """The override, quoted for a shell, that puts more columns after the prompt."""
+    if details:
+        prompt = r"\n\n".join(spec if _FIELD.search(spec) else f"{{{spec}}}" for spec in (prompt, *details))
+    return shlex.quote(f"data.columns.prompt={prompt}")
+
+
+def unused_columns(parts: dict[str, str], row: dict[str, Any]) -> list[str]:
+    """The columns that play no part, but probably should: all beside a text, and a prompt's details."""
+    used = {_path(field) for spec in parts.values() for field in (spec, *_FIELD.findall(spec))}
+    if parts.keys() == {"text"}:
+        return [name for name in row if _path(name) not in used and not _ID.fullmatch(plain_name(name))]
+    details = _prompt_details(row) if "prompt" in parts else []
+    return [name for name in details if not any(_path(name)[: len(path)] == path for path in used if path)]
+
+
+def _prompt_details(row: dict[str, Any]) -> list[str]:
+    return [name for name in _leaves(row) if set(_path(name)) & set(_PROMPT_DETAILS)]
+
+
+def _path(name: str) -> tuple[str, ...]:
+    return tuple(map(plain_name, _steps(name)))
 
 
 class Shaper:
@@ -80,7 +109,7 @@ class Shaper:
     def __init__(self, options: ReadOptions) -> None:
         self._chosen = {part: spec for part, spec in options.columns if spec}
         self._system = options.system
-        self._getters: dict[tuple[str, ...], dict[str, Getter]] = {}
+        self._getters: dict[tuple[object, ...], dict[str, Getter]] = {}
 
     def parts(self, row: dict[str, Any]) -> dict[str, str]:
         """The column, field or format string for each part of this row."""
@@ -94,6 +123,8 @@ class Shaper:
         elif not found["prompt"]:
             answered = "completion" in self._chosen or found["completion"]
             found["prompt"], found["context"] = found["context"] or (found["text"] if answered else []), []
+        if found["text"] and not found["label"] and not (found["prompt"] or found["messages"] or found["chosen"]):
+            found["label"] = _implied_label(row, found["text"][0]) if not found["input_ids"] else []
         found |= {part: [spec] for part, spec in self._chosen.items()}
         for needed, optional in _SHAPES:
             if all(found[part] for part in needed) and self._chosen.keys() - {"system"} <= {*needed, *optional}:
@@ -105,7 +136,7 @@ class Shaper:
         raise BadRow(f"it is not evident what to train on. {column_hint(row)}")
 
     def record(self, place: str, row: dict[str, Any]) -> Record:
-        key = tuple([name for name, value in row.items() if value is not None])
+        key = (*row, *[value is None for value in row.values()])
         if key not in self._getters:
             self._getters[key] = {part: _getter(part, spec, row) for part, spec in self.parts(row).items()}
         values = {part: get(row) for part, get in self._getters[key].items()}
@@ -114,8 +145,10 @@ class Shaper:
             record.input_ids, record.labels = _tokens(values)
         elif "text" in values:
             record.text, record.text_pair = as_text(values["text"]) or "", as_text(values.get("text_pair"))
+            record.label = (record.label or "") if "label" in values else None
+            record.is_document = "text" in self._chosen and "label" not in self._chosen
         else:
-            record.messages = _chat(values, record)
+            record.messages = _chat(values, record, "completion" in self._chosen)
             record.tools = to_tools(values.get("tools"))
             system = as_text(values.get("system")) or self._system
             if system and not (record.messages and record.messages[0]["role"] == "system"):
@@ -123,10 +156,23 @@ class Shaper:
         return record
 
 
-def _chat(values: dict[str, Any], record: Record) -> list[Message]:
+def _implied_label(row: dict[str, Any], text: str) -> list[str]:
+    """A text's label under another name, or its null label or answer, which must not turn the row into a document."""
+    others = {plain_name(name): name for name in row if name != text and not _ID.fullmatch(plain_name(name))}
+    if others.keys() & {*_ALIASES["prompt"], *_ALIASES["messages"]}:
+        return []
+    names = ("label", *_ALIASES["completion"], *(_LONE_LABELS if len(others) == 1 else ()))
+    return [others[name] for name in names if name in others]
+
+
+def _chat(values: dict[str, Any], record: Record, completion_is_named: bool) -> list[Message]:
     messages = []
     if "messages" in values:
         messages = to_messages(values["messages"])
+        if messages[-1]["role"] == "assistant":  # The chat has its answer, so the column is only a reference.
+            if completion_is_named:
+                raise BadRow("the chat ends with an answer, and data.columns.completion names another. Keep one.")
+            values.pop("completion", None)
     elif "prompt" in values:
         messages = _history(values.get("history")) + _turns(values["prompt"], "user")
         if (context := as_text(values.get("context"))) and context.strip():
@@ -154,13 +200,7 @@ def _chat(values: dict[str, Any], record: Record) -> list[Message]:
 
 
 def _turns(value: Any, role: str) -> list[Message]:
-    if isinstance(value, str):
-        if not (value.startswith("[") and re.match(r'\[\s*\{\s*"(role|from)"\s*:', value)):
-            return [{"role": role, "content": value}]
-        value = from_json_cell(value, "the chat")
-    if is_chat(value) or is_chat([value]):
-        return to_messages(value if isinstance(value, list) else [value])
-    return [{"role": role, "content": as_text(value) or ""}]
+    return chat_in(value) or [{"role": role, "content": as_text(value) or ""}]
 
 
 def _history(value: Any) -> list[Message]:

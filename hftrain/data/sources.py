@@ -15,7 +15,7 @@ from hftrain.console import log
 from hftrain.data.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
 from hftrain.data.records import BadRow, Record, RowError
 from hftrain.data.remote import download, hub_download, hub_splits, public_url
-from hftrain.data.shapes import Shaper
+from hftrain.data.shapes import Shaper, prompt_override, unused_columns
 from hftrain.errors import UserError, did_you_mean
 
 Part = Literal["train", "eval"]
@@ -46,12 +46,23 @@ class Source:
         first = next(self.records(skip_row), None)
         return Shaper(self.config).parts(first.columns) if first else {}
 
-    def unused_columns(self) -> list[str]:
-        """The other columns of a source that is read as documents, though nobody said so."""
-        first = next(self.records(skip_row), None)
-        if first is None or first.text is None or first.label is not None or self.config.columns.text:
-            return []
-        return [name for name in first.columns if name not in Shaper(self.config).parts(first.columns).values()]
+    def column_warning(self, documents: bool) -> str | None:
+        """What to say if the first good row has columns that are left out, perhaps by mistake."""
+        row = first.columns if (first := next(self.records(skip_row), None)) else {}
+        parts = self.columns()
+        if not (unused := unused_columns(parts, row)):
+            return None
+        names = ", ".join(unused[:10])
+        if "prompt" in parts:
+            wanted = [parts["context"], *unused] if "context" in parts else unused
+            override = prompt_override(parts["prompt"], wanted[:10])
+            return f"{self.label}: the prompt leaves out {names}. If the model needs that, set {override}."
+        if not documents or self.config.columns.text:
+            return None
+        return (
+            f"{self.label} is trained as plain text, without its other columns ({names}). If one is the answer, set "
+            f"data.columns.completion={unused[0]}; if not, data.columns.text={parts['text']} silences this."
+        )
 
     def read(self, first_file: int = 0, first_row: int = 0) -> Iterator[tuple[int, int, Record | RowError]]:
         """Each row's record or error, after the index of its file and its index in that file."""
@@ -170,6 +181,8 @@ def _find_files(config: SourceConfig, part: Part, quiet: bool = False) -> list[F
 
 
 def _folder_files(folder: Path, config: SourceConfig, part: Part, quiet: bool) -> list[Path]:
+    if config.subset and (folder / config.subset).is_dir():  # A copy of a Hub data set.
+        folder /= config.subset
     if (folder / "dataset_dict.json").is_file():
         folder /= _choose_split(json.loads((folder / "dataset_dict.json").read_text())["splits"], config, part)
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():  # From save_to_disk.

@@ -1,14 +1,16 @@
 """Training data that is read and tokenized as it is needed, and resumes at the exact example."""
 
 import random
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from hftrain.console import log
 from hftrain.data.cache import encode_rows
 from hftrain.data.encoder import Encoder, Example
 from hftrain.data.records import Record
 from hftrain.data.sources import Source
-from hftrain.data.summary import nothing_to_learn
+from hftrain.data.summary import count_lines, nothing_to_learn
 
 _BLOCK_CHARACTERS = 20_000_000
 
@@ -48,6 +50,7 @@ class _Reader:
     def __init__(self, source: Source, encoder: Encoder, index: int) -> None:
         self.source, self.encoder, self._index = source, encoder, index
         self.skipped: list[str] = []
+        self._counts: Counter[str] = Counter()
         self.restore(epoch=0, file=0, row=0, offset=0, given=0)
 
     def state(self) -> dict[str, int]:
@@ -89,7 +92,18 @@ class _Reader:
                 break
         else:
             self._end, self._rows = (epoch + 1, 0, 0), self.source.read()
+        before = self.encoder.counts.copy()
         block = [example for batch in encode_rows(rows, self.encoder, self.skipped) for _, example in batch]
+        if epoch == 0:
+            self._report(self.encoder.counts - before)
         if config.data.shuffle:
             random.Random(f"{config.seed} {self._index} {self._start}").shuffle(block)
         return block
+
+    def _report(self, counts: Counter[str]) -> None:
+        """The summary covers the first block. Later losses are told each time that their count gains a digit."""
+        before, self._counts = self._counts, self._counts + counts
+        grown = {key: n for key, n in self._counts.items() if not before[key] or len(str(n)) > len(str(before[key]))}
+        for lost, line in count_lines(grown, self.encoder.max_length):
+            if lost and self._start != (0, 0, 0):
+                log.warning("%s, so far: %s.", self.source.label, line)

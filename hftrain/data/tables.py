@@ -56,11 +56,11 @@ def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[
 
     try:
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        formulas = openpyxl.load_workbook(file, read_only=True)
         sheets = {}
         for sheet in book.worksheets:
             if sheet.title == options.sheet or (options.sheet is None and sheet.sheet_state == "visible"):
-                sheet.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
-                rows = ([_cell_text(cell) for cell in row] for row in sheet.iter_rows())
+                rows = _sheet_rows(sheet, formulas[sheet.title], name)
                 if any(map(any, sample := list(islice(rows, _SAMPLE_ROWS)))):
                     sheets[sheet.title] = (*_find_header(sample, options), chain(sample, rows))
         titles = [title for title, (_, known, _) in sheets.items() if known] or list(sheets)
@@ -77,6 +77,19 @@ def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[
         raise UserError(
             f"{name} is not a readable .xlsx workbook ({error}). If it is an archive, unpack it."
         ) from error
+
+
+def _sheet_rows(values: Any, formulas: Any, name: str) -> Iterator[list[str]]:
+    for sheet in (values, formulas):
+        sheet.reset_dimensions()  # Some programs record a wrong size, which would hide rows.
+    for row, written in zip(values.iter_rows(), formulas.iter_rows(), strict=True):
+        for cell, source in zip(row, written, strict=True):
+            if source.data_type == "f" and cell.value is None and cell.data_type == "n":
+                raise UserError(
+                    f"{name}, sheet {values.title}, cell {cell.coordinate}: it is a formula with no saved value. Open "
+                    "and save the workbook in a spreadsheet program; if the cell is text that starts with =, use CSV."
+                )
+        yield [_cell_text(cell) for cell in row]
 
 
 def _find_header(rows: list[list[str]], options: ReadOptions) -> tuple[int, int]:

@@ -10,6 +10,7 @@ import lzma
 import random
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import openpyxl
@@ -271,3 +272,18 @@ def test_a_bad_file_is_refused_before_the_libraries_are_imported(tmp_path):
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "set()\n")
     assert "data.columns.prompt=left data.columns.completion=right" in done.stderr
+
+
+def test_a_formula_with_no_saved_value_is_not_an_empty_cell(pairs):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for row in (["question", "input", "answer"], ["a", "=1+1", "b"]):
+        book.active.append(row)
+    book.save(file)
+    with pytest.raises(UserError, match="cell B2: it is a formula"):
+        pairs(file.getvalue(), "a.xlsx")
+
+    # As Excel saves a formula whose value is the empty text.
+    with zipfile.ZipFile(file) as source, zipfile.ZipFile(saved := io.BytesIO(), "w") as target:
+        for name in source.namelist():
+            target.writestr(name, source.read(name).replace(b'<c r="B2"', b'<c r="B2" t="str"'))
+    assert pairs(saved.getvalue(), "a.xlsx") == [("a", "b")]

@@ -9,6 +9,7 @@ import pytest
 
 from hftrain.cli.main import main
 from hftrain.config.schema import Config
+from hftrain.console import log
 from hftrain.data import cache
 from hftrain.data.prepare import prepare_data
 from hftrain.data.tokenizer import load_tokenizer
@@ -83,14 +84,6 @@ def test_bad_rows_are_named_or_counted(prepare, tmp_path):
         assert answers(data, data.train) == ["b", "h"] and data.summary["counts"] == {"skipped_bad_rows": 2}
 
 
-def test_a_column_that_may_be_the_answer_is_not_ignored_silently(prepare, tmp_path, caplog):
-    (path := tmp_path / "a.csv").write_text("text,category\nred,colour\n")
-    prepare(train=str(path), columns={"text": "text"})
-    assert not caplog.text
-    prepare(train=str(path))
-    assert "data.columns.completion=category" in caplog.text
-
-
 @pytest.mark.parametrize("streaming", [False, True])
 def test_nothing_to_learn(prepare, numbered, streaming):
     with pytest.raises(UserError, match=r"Raise data\.max_length"):
@@ -163,3 +156,50 @@ def test_inspect(tiny_llama, tmp_path, capsys):
         shown = capsys.readouterr().out
         assert "[[007<|im_end|>]]" in shown and "\x1b" not in shown and "shared prefixes" in shown
         assert "earlier training example: 1" in shown and "also trained on: 3 of 3" in shown
+
+
+@pytest.fixture
+def warnings(monkeypatch):
+    lines = []
+    monkeypatch.setattr(log, "warning", lambda message, *values: lines.append(message % values))
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "warning"),
+    [
+        ({"question": "a", "choices": ["b"], "answer": "b"}, {}, r"'data.columns.prompt={question}\n\n{choices}'"),
+        ({"instruction": "a", "input": "b", "output": "c"}, {"prompt": "instruction"}, "leaves out input"),
+        ({"instruction": "a", "x": [{"input": "b"}], "output": "c"}, {"prompt": "{instruction} {x[0].input}"}, None),
+        ({"instruction": "a", "input": "b", "output": "c"}, {}, None),
+        ({"text": "a", "team": "b"}, {}, "data.columns.completion=team"),
+        ({"text": "a", "team": "b"}, {"text": "text"}, None),
+        ({"text": "a", "id": "b"}, {}, None),
+    ],
+)
+def test_columns_that_seem_forgotten_are_named(prepare, tmp_path, warnings, row, columns, warning):
+    prepare(train=str(tiny.write_jsonl(tmp_path / "rows.jsonl", [row])), columns=columns)
+    assert [warning in line for line in warnings] == ([True] if warning else [])
+
+
+@pytest.mark.parametrize("column", ["label", "answer"])
+def test_a_null_answer_does_not_make_a_document(prepare, tmp_path, column):
+    path = str(tiny.write_jsonl(tmp_path / "rows.jsonl", [{"text": "a", column: "b"}, {"text": "a", column: None}]))
+    with pytest.raises(UserError, match="line 2: the answer is empty"):
+        prepare(train=path)
+    documents = prepare(train={"path": path, "columns": {"text": "text"}})
+    assert len(documents.train) == 2 and not documents.summary["counts"]
+
+
+def test_a_stream_reports_rows_lost_after_its_first_block(prepare, tmp_path, warnings):
+    rows = [{"prompt": "what", "completion": answer} for answer in ("a", "b", "", "c")]
+    path = str(tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
+    list(islice(prepare(train=path, streaming=True, shuffle_buffer=2, skip_bad_rows=True).train, 9))
+    assert warnings == [f"{path}, so far: 1 row skipped as bad (data.skip_bad_rows)."]
+
+
+def test_a_subset_is_a_subfolder(prepare, tmp_path, numbered):
+    for subset in ("en", "fr"):
+        (tmp_path / "copy" / subset).mkdir(parents=True)
+        numbered(f"copy/{subset}/train", 2)
+    assert len(prepare(train=str(tmp_path / "copy"), subset="en").train) == 2

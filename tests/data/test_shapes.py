@@ -20,6 +20,11 @@ def record(read):
     [
         {"messages": [USER, ANSWER], "id": 3},
         [USER, ANSWER],
+        [{"content": "Hi", "role": "user"}, ANSWER],
+        {"prompt": json.dumps([USER], sort_keys=True), "completion": repr([ANSWER])},
+        {"messages": repr([USER, ANSWER])},
+        {"messages": [USER], "response": "Hello"},
+        {"messages": [USER, ANSWER], "answer": "42"},
         {"messages": json.dumps([USER, ANSWER])},
         {"messages": [USER | {"content": [{"type": "text", "text": "H"}, {"type": "text", "text": "i"}]}, ANSWER]},
         {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello", "weight": 1}]},
@@ -39,6 +44,28 @@ def test_chats(record, row):
 def test_a_rows_own_system_prompt_wins(record):
     assert record({"messages": [SYSTEM | {"role": "developer"}, USER]}, system="x").messages == [SYSTEM, USER]
     assert record({"system": "Be brief.", "prompt": "Hi"}, system="x").prompt_and_reference() == ([SYSTEM, USER], None)
+
+
+@pytest.mark.parametrize("answer", [{"from": "Oslo", "to": "Rome"}, [{"role": "user", "name": "Ann"}], [{"a": 1}]])
+def test_structured_answers_are_not_chats(record, answer):
+    for value in (answer, json.dumps(answer)):
+        assert record({"prompt": "Hi", "completion": value}).messages[1]["content"] == json.dumps(answer)
+    assert record({"prompt": "Hi", "completion": repr(answer)}).messages[1]["content"] == repr(answer)
+
+
+def test_rows_that_start_with_a_role_are_not_one_chat(pairs):
+    assert pairs(json.dumps([{"role": "cook", "prompt": "a", "completion": "b"}] * 2)) == [("a", "b")] * 2
+
+
+@pytest.mark.parametrize("key", ["loss", "train", "training"])
+def test_other_tools_switches_leave_an_answer_out(record, key):
+    assert record({"messages": [USER, ANSWER | {key: False}]}).messages[1] == ANSWER | {"weight": 0}
+
+
+def test_a_lone_category_is_the_label(record):
+    assert record({"id": 1, "text": "a", "category": "b"}).label == "b"
+    assert record({"text": "a", "category": "b", "url": "c"}).label is None
+    assert record({"text": "a", "prompt": None, "completion": None}).label is None
 
 
 def test_alpaca_input_and_history(record):
@@ -96,6 +123,13 @@ def test_columns_take_nested_fields_and_format_strings(record):
             {},
             "completion=answer or data.columns.completion=solution",
         ),
+        (
+            {"task": "a", "instances": [{"input": "b", "output": "c"}]},
+            {},
+            r"'data.columns.prompt={task}\n\n{instances.0.input}' data.columns.completion=instances.0.output",
+        ),
+        ({"prompt": "[{'role': 'user', 'content': 'a'}\n {'role': 'user'}]", "completion": "b"}, {}, "not valid JSON"),
+        ({"messages": [USER, ANSWER], "x": "b"}, {"completion": "x"}, "ends with an answer"),
         ({"title": "a", "body": "b"}, {"text": "bodi"}, "Did you mean body?"),
         ({"prompt": None, "completion": "b"}, {}, "'prompt' is null"),
         ({"messages": [{"role": "narrator", "content": "x"}]}, {}, "message 1: the role 'narrator'"),

@@ -117,7 +117,7 @@ def test_every_method_on_two_processes(case, tmp_path):
 @pytest.mark.parametrize(
     ("method", "row", "message"),
     [
-        ("classify", {"text": "red", "category": "x"}, "needs a text and a label. The columns are: text, category"),
+        ("classify", {"text": "red", "team": "x"}, "needs a text and a label. The columns are: text, team"),
         ("mlm_u", {"prompt": "red"}, "needs a text, or a prompt and a completion"),
         ("dpo", {"prompt": "red", "completion": "yes"}, "needs a prompt, a chosen and a rejected answer"),
         ("reward", {"text": "red"}, "needs a prompt, a chosen and a rejected answer"),
