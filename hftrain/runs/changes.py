@@ -24,7 +24,7 @@ def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
 def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, source: Path) -> bool:
     """Whether the settings differ from `old`. They may only with accept_changes."""
     new = settings_of(config, data_fingerprint)
-    defaults = settings_of(Config(), "")  # A key that a later release added was at its default before.
+    defaults = settings_of(Config.model_validate({}), "")  # A key that a later release added was at its default before.
     pairs = {key: (old.get(key, defaults.get(key)), new.get(key, defaults.get(key))) for key in sorted(old | new)}
     changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
     if CONTENT not in changed:  # The same examples may move to other files.

@@ -225,7 +225,9 @@ class Run:
         """After a failed save, such as on a full disk, give the space back."""
         for path in checkpoints.list_checkpoints(self.folder) if is_main_process() else []:
             if checkpoints.step_of(path) > self._facts.get("step", 0) and not (path / checkpoints.SEAL).exists():
+                free = shutil.disk_usage(self.folder).free / 1e9
                 checkpoints.remove(path)
+                log.warning("Removed the unfinished %s, with %.1f GB free. Earlier checkpoints stay.", path, free)
 
     def end_training(self, facts: dict[str, Any]) -> None:
         """Record that training is over. The last collective of a run."""

@@ -9,8 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainerCallback
 
 from hftrain.console import console, log
-
-_TIMINGS = ("_runtime", "_per_second", "_preparation_time")
+from hftrain.runs.scores import quality_scores
 
 
 class ProgressReport(TrainerCallback):
@@ -41,11 +40,7 @@ class ProgressReport(TrainerCallback):
                 self.figures.append(f"{logs['tokens_per_second']:,.0f} tokens/s")
             log.log(logging.DEBUG if self.bar else logging.INFO, "%s  %s", place, self._status(state))
             self.on_step_end(args, state, control)
-        scores = [
-            f"{name} {value:.4f}"
-            for name, value in logs.items()
-            if name.startswith("eval_") and not name.endswith(_TIMINGS) and isinstance(value, int | float)
-        ]
+        scores = [f"{name} {value:.4f}" for name, value in quality_scores(logs).items()]
         if scores:
             log.info("%s  %s", place, "  ".join(scores))
 

@@ -34,14 +34,14 @@ def test_config_yaml_repeats_the_run(unbroken, out):
 
 
 def test_a_run_in_format_1_continues(tmp_path, monkeypatch):
-    """The fixture is a run that release 0.1.0 stopped at step 2 of 4. Never regenerate it."""
+    """The fixture is a run that release 0.1.0 stopped at steps 1 and 2 of 4. Never regenerate it."""
     shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     stored, stored_curve = folder.read_state("run"), curve("run")
     assert (stored["format_version"], stored["status"], stored["step"]) == (1, "interrupted", 2)
     result = hftrain.train(["run/config.yaml", "time_limit=null"])
     state = folder.read_state("run")
-    assert (state["run_id"], [start["step"] for start in state["starts"]]) == (stored["run_id"], [0, 2])
+    assert (state["run_id"], [start["step"] for start in state["starts"]]) == (stored["run_id"], [0, 1, 2])
     assert curve("run")[:2] == stored_curve and [row[0] for row in curve("run")] == [1, 2, 3, 4]
     assert result.model_dir.is_dir()
 
