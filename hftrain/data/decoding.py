@@ -53,9 +53,9 @@ def is_undecoded(text: str) -> bool:
     return not text.isascii() and _UNDECODED.search(text) is not None
 
 
-def bounded_lines(file: IO[str], name: str) -> Iterator[str]:
+def bounded_lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
     """The file's lines. One that is too long is refused before it fills the memory."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), 1):
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), first):
         if len(line) > MAX_ROW_CHARACTERS + 1:
             raise UserError(f"{name}, line {number}: {TOO_LONG}")
         yield line.removeprefix("\ufeff")  # Files that were joined keep their marks.

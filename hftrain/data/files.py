@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from hftrain.config.data import ReadOptions
 from hftrain.data.decoding import TOO_LONG, UNDECODED, bounded_lines, is_undecoded, open_bytes, open_text
-from hftrain.data.json_rows import read_json
+from hftrain.data.json_rows import Bookmark, read_json
 from hftrain.data.records import MAX_ROW_CHARACTERS, Row, RowError
 from hftrain.data.tables import find_layout, read_delimited, read_workbook
 from hftrain.errors import UserError
@@ -32,7 +32,9 @@ def suffix(name: str) -> str:
     return Path(re.sub(r"\.(gz|bz2|xz)$", "", name.lower())).suffix
 
 
-def read_file(path: Path, options: ReadOptions, name: str | None = None) -> Iterator[Row | RowError]:
+def read_file(
+    path: Path, options: ReadOptions, name: str | None = None, bookmark: Bookmark | None = None
+) -> Iterator[Row | RowError]:
     name = name or str(path)
     try:
         with open_bytes(path) as file:
@@ -46,12 +48,12 @@ def read_file(path: Path, options: ReadOptions, name: str | None = None) -> Iter
             elif start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
                 yield from _read_arrow(file, name, start)
             else:
-                yield from _read_text(path, name, options)
+                yield from _read_text(path, name, options, bookmark or Bookmark())
     except (OSError, EOFError, UnicodeError, zlib.error, lzma.LZMAError) as error:
         raise UserError(f"Cannot read {name}: {error}. Check that the file is whole and readable.") from error
 
 
-def _read_text(path: Path, name: str, options: ReadOptions) -> Iterator[Row | RowError]:
+def _read_text(path: Path, name: str, options: ReadOptions, bookmark: Bookmark) -> Iterator[Row | RowError]:
     with open_text(path, options.encoding) as file:
         head = file.read(1 << 18)
     if head[:1000].count("\0") > 3:
@@ -61,7 +63,7 @@ def _read_text(path: Path, name: str, options: ReadOptions) -> Iterator[Row | Ro
     kind = options.format or _kind(name, head, options)
     with open_text(path, options.encoding) as file:
         if kind == "json":
-            yield from read_json(file, name, head)
+            yield from read_json(file, name, head, bookmark)
         elif kind == "table":
             yield from read_delimited(file, name, head, options)
         else:

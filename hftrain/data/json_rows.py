@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import IO, Any
 
 from hftrain.data.decoding import TOO_LONG, UNDECODED, bounded_lines, is_undecoded
@@ -25,6 +26,18 @@ class Number(float):
         number = super().__new__(cls, text)
         number.text = str(text)
         return number
+
+
+@dataclass
+class Bookmark:
+    """Where to start in a JSON Lines file, and then how far it has been read. Other formats leave it alone."""
+
+    position: int = 0
+    line: int = 0
+    file: IO[str] | None = None
+
+    def tell(self) -> tuple[int, int]:
+        return (self.file.tell(), self.line) if self.file and not self.file.closed else (0, 0)
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -62,19 +75,22 @@ def as_written(value: Any) -> str:
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
-def read_json(file: IO[str], name: str, head: str) -> Iterator[Row | RowError]:
+def read_json(file: IO[str], name: str, head: str, bookmark: Bookmark) -> Iterator[Row | RowError]:
     # The second line decides too, so that a broken first line is one bad row and not a broken file.
     lines = [line for line in head.split("\n", 50) if line.strip()][:2]
     whole = [line.startswith("{") and line.rstrip().endswith("}") for line in lines]
     if len(lines) == 2 and any(whole) and not lines[0].lstrip().startswith("["):
-        return _read_lines(file, name)
+        return _read_lines(file, name, bookmark)
     return _Values(file, name).rows()
 
 
-def _read_lines(file: IO[str], name: str) -> Iterator[Row | RowError]:
-    for number, line in enumerate(bounded_lines(file, name), 1):
+def _read_lines(file: IO[str], name: str, bookmark: Bookmark) -> Iterator[Row | RowError]:
+    file.seek(bookmark.position)
+    bookmark.file = file
+    for line in bounded_lines(file, name, bookmark.line + 1):
+        bookmark.line += 1
         if line := line.strip():
-            place = f"{name}, line {number}"
+            place = f"{name}, line {bookmark.line}"
             try:
                 yield place, _as_row(parse(line.removesuffix(",")))
             except BadRow as cause:

@@ -13,6 +13,7 @@ from typing import Literal
 from hftrain.config.data import DataConfig, SourceConfig
 from hftrain.console import log
 from hftrain.data.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
+from hftrain.data.json_rows import Bookmark
 from hftrain.data.records import BadRow, Record, RowError
 from hftrain.data.remote import download, hub_download, hub_splits, public_url
 from hftrain.data.shapes import Shaper, prompt_override, unused_columns
@@ -64,17 +65,21 @@ class Source:
             f"data.columns.completion={unused[0]}; if not, data.columns.text={parts['text']} silences this."
         )
 
-    def read(self, first_file: int = 0, first_row: int = 0) -> Iterator[tuple[int, int, Record | RowError]]:
+    def read(
+        self, first_file: int = 0, first_row: int = 0, bookmark: Bookmark | None = None
+    ) -> Iterator[tuple[int, int, Record | RowError]]:
         """Each row's record or error, after the index of its file and its index in that file."""
-        shaper = Shaper(self.config)
+        shaper, bookmark = Shaper(self.config), bookmark or Bookmark()
         for index, file in enumerate(self.files[first_file:], first_file):
-            for number, row in enumerate(read_file(file.path or hub_download(file.name), self.config, file.name)):
+            rows = read_file(file.path or hub_download(file.name), self.config, file.name, bookmark)
+            for number, row in enumerate(rows, first_row if bookmark.position else 0):
                 if index == first_file and number < first_row:
                     continue
                 try:
                     yield index, number, row if isinstance(row, RowError) else shaper.record(*row)
                 except BadRow as cause:
                     yield index, number, RowError(row[0], cause)  # type: ignore[index]
+            bookmark.position = bookmark.line = 0
 
     def records(self, on_error: Callable[[RowError], None]) -> Iterator[Record]:
         for _, _, record in self.read():

@@ -8,6 +8,7 @@ from typing import Any
 from hftrain.console import log
 from hftrain.data.cache import encode_rows
 from hftrain.data.encoder import Encoder, Example
+from hftrain.data.json_rows import Bookmark
 from hftrain.data.records import Record
 from hftrain.data.sources import Source
 from hftrain.data.summary import count_lines, nothing_to_learn
@@ -54,12 +55,16 @@ class _Reader:
         self.restore(epoch=0, file=0, row=0, offset=0, given=0)
 
     def state(self) -> dict[str, int]:
-        return dict(zip(("epoch", "file", "row"), self._start, strict=True), offset=self._offset, given=self.given)
+        within = {"offset": self._offset, "given": self.given}
+        return dict(zip(("epoch", "file", "row", "position", "line"), self._start, strict=True)) | within
 
-    def restore(self, epoch: int, file: int, row: int, offset: int, given: int) -> None:
-        self._start = self._end = (epoch, file, row)
+    def restore(
+        self, epoch: int, file: int, row: int, offset: int, given: int, position: int = 0, line: int = 0
+    ) -> None:
+        self._start = self._end = (epoch, file, row, position, line)
         self._offset, self.given = offset, given
-        self._rows = self.source.read(file, row)
+        self._bookmark = Bookmark(position, line)
+        self._rows = self.source.read(file, row, self._bookmark)
         self._block: list[Example] | None = None
 
     def block(self) -> list[Example]:
@@ -88,16 +93,16 @@ class _Reader:
             rows.append(row)
             characters += row.characters() if isinstance(row, Record) else 0
             if len(rows) == config.data.shuffle_buffer or characters > _BLOCK_CHARACTERS:
-                self._end = (epoch, file, number + 1)
+                self._end = (epoch, file, number + 1, *self._bookmark.tell())
                 break
         else:
-            self._end, self._rows = (epoch + 1, 0, 0), self.source.read()
+            self._end, self._rows = (epoch + 1, 0, 0, 0, 0), self.source.read(bookmark=self._bookmark)
         before = self.encoder.counts.copy()
         block = [example for batch in encode_rows(rows, self.encoder, self.skipped) for _, example in batch]
         if epoch == 0:
             self._report(self.encoder.counts - before)
         if config.data.shuffle:
-            random.Random(f"{config.seed} {self._index} {self._start}").shuffle(block)
+            random.Random(f"{config.seed} {self._index} {self._start[:3]}").shuffle(block)
         return block
 
     def _report(self, counts: Counter[str]) -> None:
@@ -105,5 +110,5 @@ class _Reader:
         before, self._counts = self._counts, self._counts + counts
         grown = {key: n for key, n in self._counts.items() if not before[key] or len(str(n)) > len(str(before[key]))}
         for lost, line in count_lines(grown, self.encoder.max_length):
-            if lost and self._start != (0, 0, 0):
+            if lost and any(self._start):
                 log.warning("%s, so far: %s.", self.source.label, line)

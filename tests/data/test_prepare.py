@@ -1,5 +1,6 @@
 """The cache, held-out rows, mixing, streaming, templates from the config, and `hftrain inspect`."""
 
+import gzip
 import json
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 from hftrain.cli.main import main
 from hftrain.config.schema import Config
 from hftrain.console import log
-from hftrain.data import cache
+from hftrain.data import cache, json_rows
 from hftrain.data.prepare import prepare_data
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
@@ -203,3 +204,22 @@ def test_a_subset_is_a_subfolder(prepare, tmp_path, numbered):
         (tmp_path / "copy" / subset).mkdir(parents=True)
         numbered(f"copy/{subset}/train", 2)
     assert len(prepare(train=str(tmp_path / "copy"), subset="en").train) == 2
+
+
+@pytest.mark.parametrize(("encoding", "pack"), [("utf-8-sig", bytes), ("utf-16", bytes), ("utf-8", gzip.compress)])
+def test_a_stream_resumes_in_json_lines_without_parsing_earlier_rows(prepare, tmp_path, monkeypatch, encoding, pack):
+    (folder := tmp_path / "parts").mkdir()
+    for name, rows in (("a", range(14)), ("c", range(14, 30))):
+        text = "".join(f'{{"prompt": "é", "completion": "{number}"}}\r\n\r\n' for number in rows)
+        (folder / f"{name}.jsonl").write_bytes(pack(text.encode(encoding)))
+    (folder / "b.csv").write_text("prompt,completion\n" + "".join(f"what,{number}\n" for number in range(30, 36)))
+    stream, resumed = (prepare(train=str(folder), streaming=True, shuffle_buffer=4).train for _ in range(2))
+    states, examples = zip(*((json.dumps(stream.state_dict()), next(stream)) for _ in range(90)), strict=True)
+    for at in range(50):
+        resumed.load_state_dict(json.loads(states[at]))
+        assert tuple(islice(resumed, 40)) == examples[at : at + 40]
+
+    parsed, parse = [], json_rows.parse
+    monkeypatch.setattr(json_rows, "parse", lambda text: parsed.append(text) or parse(text))
+    resumed.load_state_dict(json.loads(states[34]))
+    assert next(resumed) == examples[34] and len(parsed) == 4
