@@ -48,6 +48,8 @@ def main() -> None:
     parser.add_argument("--llamafactory", metavar="PYTHON", help="the Python of an environment that has it")
     parser.add_argument("--batch", type=int, default=16)
     parser.add_argument("--steps", type=int, default=12 if ON_GPU else 2, help="the first is not timed")
+    parser.add_argument("--rounds", type=int, default=1, help="how often the contenders take turns")
+    parser.add_argument("--search-each", action="store_true", default=ON_GPU, help="try all variants on each workload")
     parser.add_argument("--estimate", action="store_true", help="also report dry_run's estimate of the memory")
     parser.add_argument("--out", type=Path, help="append each result to this JSONL file")
     options = parser.parse_args()
@@ -64,11 +66,11 @@ def main() -> None:
         for tuning in options.tuning:
             for data in workloads:
                 results = compare(options, data, tuning, peers, rate, Path(scratch))
-                if peers is None:
+                if peers is None and not options.search_each:
                     by_speed = sorted(results[1:], key=lambda result: -result["step"])
-                    peers = list(
-                        {result["contender"].split(":")[0]: result["contender"] for result in by_speed}.values()
-                    )
+                    fastest = {result["contender"].split(":")[0]: result["contender"] for result in by_speed}
+                    # The memory target is set by micro-batch 1, whatever is fastest.
+                    peers = sorted({"trainer:1", *fastest.values()} - {"hftrain"})
 
 
 def compare(
@@ -84,20 +86,23 @@ def compare(
         peers = [*(GPU_VARIANTS if ON_GPU else CPU_VARIANTS), *(["llamafactory:1"] if options.llamafactory else [])]
     needed = needed_operations(options, examples[options.batch :], tuning)
     results: list[dict[str, Any]] = []
-    for contender in ["hftrain", *peers]:
+    for contender in ["hftrain", *peers] * options.rounds:
         python = options.llamafactory if contender.startswith("llamafactory") else sys.executable
         result = {"workload": data.stem, "tuning": tuning, "batch": options.batch, "contender": contender}
-        result |= run(python, job | {"contender": contender})
+        if not (measured := run(python, job | {"contender": contender})):
+            continue  # A large micro-batch may not fit.
+        result |= measured
         result["share_of_rate"] = needed / result["step"] / rate
         if contender == "hftrain" and options.estimate:
             result["estimated_bytes"] = run(python, job | {"contender": "estimate"})["memory_bytes"]
         results.append(result)
         ratio = result["step"] / results[0]["step"]
+        differs = " (differs)" if abs(result["losses"][0] - results[0]["losses"][0]) > 1e-4 else ""
         estimate = f" (estimate {result['estimated_bytes'] / 1e9:.2f})" if "estimated_bytes" in result else ""
         print(
             f"| {data.stem} | {tuning} | {contender} | {result['step']:.2f} | {ratio:.2f} "
-            f"| {result['peak_bytes'] / 1e9:.2f}{estimate} | {result['start_up']:.0f} | {result['losses'][0]:.6f} "
-            f"| {result['share_of_rate']:.0%} |",
+            f"| {result['peak_bytes'] / 1e9:.2f}{estimate} | {result['start_up']:.0f} "
+            f"| {result['losses'][0]:.6f}{differs} | {result['share_of_rate']:.0%} |",
             flush=True,
         )
         if options.out:
@@ -112,9 +117,10 @@ def run(python: str, job: dict[str, Any]) -> dict[str, Any]:
         job = job | {"scratch": scratch, "result": str(result)}
         script = Path(__file__).with_name("speed_contenders.py")
         done = subprocess.run([python, script, json.dumps(job)], capture_output=True, text=True)
-        if not result.is_file():
-            sys.exit(f"{job['contender']} failed:\n{done.stderr}")
-        return json.loads(result.read_text())
+        if result.is_file():
+            return json.loads(result.read_text())
+        print(f"{job['contender']} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
+        return {} if job["contender"] not in ("hftrain", "estimate") else sys.exit(1)
 
 
 def full_length_text(options: argparse.Namespace, path: Path) -> Path:

@@ -82,6 +82,7 @@ def peer_arguments(job: dict[str, Any], micro_batch: int) -> dict[str, Any]:
         "report_to": "none",
         "use_cpu": not ON_GPU,
         "bf16": BF16,
+        "fp16": ON_GPU and not BF16,
         "tf32": BF16 or None,
     }
 
@@ -98,7 +99,7 @@ def run_peer(job: dict[str, Any]) -> None:
     if "sorted" in options:  # The best that grouping by length can do without moving an example to another step.
         steps = (rows[start : start + batch] for start in range(0, len(rows), batch))
         rows = [row for step in steps for row in sorted(step, key=lambda row: len(row["input_ids"]))]
-    dtype = torch.bfloat16 if BF16 and job["tuning"] == "lora" else torch.float32
+    dtype = (torch.bfloat16 if BF16 else torch.float16) if ON_GPU and job["tuning"] == "lora" else torch.float32
     flash = ON_GPU and transformers.utils.is_flash_attn_2_available()
     tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     model = transformers.AutoModelForCausalLM.from_pretrained(

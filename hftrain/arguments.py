@@ -1,6 +1,7 @@
 """Build the method's TrainingArguments: the user's `args`, over defaults that suit the hardware."""
 
 import dataclasses
+import importlib.util
 import os
 import typing
 from typing import Any
@@ -23,6 +24,7 @@ _DEFAULTS = {
     "disable_tqdm": True,
     "report_to": "none",
 }
+_GATHER = "stage3_gather_16bit_weights_on_model_save"
 # StepTrainer chooses each step's examples itself, so these would be ignored.
 _NOT_FOR_STEP_TRAINER = ("train_sampling_strategy", "ignore_data_skip", "parallelism_config")
 
@@ -38,6 +40,7 @@ def build_arguments(config: Config, splits_steps: bool) -> Any:
     values = _DEFAULTS | _hardware_defaults(config, given) | given | _batch_settings(config, given, splits_steps)
     if not splits_steps and not config.data.shuffle:
         values.setdefault("train_sampling_strategy", "sequential")
+    _check_requirements(config, values)
     _prepare_engine(values)
     # Whether there is eval data is known only later, and the process group must exist before then.
     values.setdefault("eval_strategy", "steps" if "eval_steps" in given else "epoch")
@@ -46,6 +49,9 @@ def build_arguments(config: Config, splits_steps: bool) -> Any:
         args = cls(**values, output_dir=config.output_dir, seed=config.seed)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"args: {error}") from error
+    zero = args.deepspeed_plugin
+    if zero and zero.zero_stage == 3 and not zero.hf_ds_config.is_true(f"zero_optimization.{_GATHER}"):
+        raise UserError(f"ZeRO-3 would save no weights. Set {_GATHER} (in an Accelerate file, zero3_save_16bit_model).")
     if args.n_gpu > 1:  # Trainer would use DataParallel, which is slow and cannot split a packed row.
         log.warning("Using 1 of %d GPUs. To use them all, start with: accelerate launch -m hftrain", args.n_gpu)
         args._n_gpu = 1
@@ -79,7 +85,7 @@ def _hardware_defaults(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     on_cuda = not use_cpu and torch.cuda.is_available()
     modern = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if "bf16" in given or "fp16" in given or config.model.dtype == "float32":
+    if "bf16" in given or given.get("fp16") or config.model.dtype == "float32":
         precision = os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
     elif precision == "no" and on_cuda:  # A bare `accelerate launch` also says "no".
         precision = "bf16" if modern and config.model.dtype != "float16" else "fp16"
@@ -108,6 +114,13 @@ def _batch_settings(config: Config, given: dict[str, Any], splits_steps: bool) -
     share = total // ranks
     size = size or (share // steps if steps else max(count for count in range(1, 9) if share % count == 0))
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
+
+
+def _check_requirements(config: Config, values: dict[str, Any]) -> None:
+    if values.get("use_liger_kernel") and not importlib.util.find_spec("liger_kernel"):
+        raise missing_extra("args.use_liger_kernel", "liger")
+    if config.model.dtype == "float16" and config.peft.name == "none" and engine_name() != "deepspeed":
+        raise UserError("float16 weights cannot be trained. Remove model.dtype: a GPU computes in 16 bits anyway.")
 
 
 def _prepare_engine(values: dict[str, Any]) -> None:

@@ -53,7 +53,10 @@ def plan_job(config: Config) -> Job:
     data = _user_dataset(config.dataset) if config.dataset else prepare_data(config, tokenizer, context)
     _check_schedule(config, args, data)
     if not config.model.target:
-        check_vocabulary(config, load_model_config(config), tokenizer, data.summary, data.new_token_ids)
+        model_config = load_model_config(config)
+        check_vocabulary(config, model_config, tokenizer, data.summary, data.new_token_ids)
+        if model_config.get_text_config() is not model_config and args.ddp_find_unused_parameters is None:
+            args.ddp_find_unused_parameters = True  # Text never reaches a multimodal model's other towers.
     return Job(config, args, tokenizer, data)
 
 
@@ -74,7 +77,11 @@ def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
     check_engine(trainer)
     makers = [bind(entry, f"callbacks.{name}") for name, entry in config.callbacks.items()]
     own_callbacks = [make(trainer=trainer) if accepts(make, "trainer") else make() for make in makers]
-    for callback in [SaveModelSettings(), *task_callbacks(config, job.tokenizer, data, trainer), *own_callbacks]:
+    for callback in [
+        SaveModelSettings(config.model),
+        *task_callbacks(config, job.tokenizer, data, trainer),
+        *own_callbacks,
+    ]:
         if not isinstance(callback, transformers.TrainerCallback):
             raise UserError(f"callbacks: {callback!r} is not a TrainerCallback. Plain functions belong under hooks.")
         trainer.add_callback(callback)

@@ -9,6 +9,7 @@ import torch
 import transformers
 
 import hftrain
+from hftrain.models.load import load_trained
 from tests import reference, tiny
 from tests.processes import ROOT
 
@@ -58,6 +59,43 @@ def test_a_run_can_start_from_another_runs_adapter(adapter, basic, chats, tmp_pa
     assert losses[0] == pytest.approx(first.metrics["eval_loss"], abs=1e-5) and losses[-1] < losses[0]
 
 
+def test_an_adapter_remembers_the_changes_to_its_base_models_config(basic, tmp_path):
+    rope = ["model.config.rope_parameters.rope_type=linear", "model.config.rope_parameters.factor=4.0"]
+    first = hftrain.train([*basic, "peft=lora", *rope])
+    second = hftrain.train([*basic, "peft=lora", f"model.name={first.output_dir}", f"output_dir={tmp_path / 'next'}"])
+    expected = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
+    assert load_trained(second.model_dir).config.rope_parameters == expected
+
+
+def test_new_tokens_on_top_of_an_adapter_are_trained_or_refused(basic, tmp_path):
+    first = hftrain.train([*basic, "peft=lora"])
+    tokens = [f"<extra{number}>" for number in range(30)]
+    options = [*basic, f"model.name={first.output_dir}", f"model.new_tokens={json.dumps(tokens)}"]
+    with pytest.raises(hftrain.UserError, match="cannot learn new tokens"):
+        hftrain.train([*options, "peft=lora", f"output_dir={tmp_path / 'adapter'}"])
+    merged = hftrain.train([*options, f"output_dir={tmp_path / 'merged'}"])
+    assert load_trained(merged.model_dir).config.vocab_size == len(tiny.make_tokenizer()) + 30
+
+
+def test_trained_weights_stay_float32_under_mixed_precision(basic):
+    result = hftrain.train([*basic, "peft=lora", "peft.modules_to_save=[lm_head]", "args.bf16=true"])
+    saved = reference.load_file(result.model_dir / "adapter_model.safetensors")
+    assert {tensor.dtype for tensor in saved.values()} == {torch.float32}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("adapter", ["none", "lora", "qlora"])
+@pytest.mark.parametrize("how", ["args.fp16=true", "args.activation_checkpointing=true", "args.use_liger_kernel=true"])
+def test_a_gpu_learns_on_the_fast_path(adapter, how, basic, chats, tmp_path, capsys):
+    if "liger" in how:
+        pytest.importorskip("liger_kernel")
+    model = tiny.save_model(tmp_path / "model", hidden_size=64, intermediate_size=128, initializer_range=0.1)
+    options = [f"model.name={model}", f"peft={adapter}", how, f"data.eval={chats}", "args.eval_on_start=true"]
+    hftrain.train([*basic, *options, "args.max_steps=24", "args.learning_rate=1e-2"])
+    losses = logged(tmp_path / "run", "eval_loss")
+    assert losses[-1] < losses[0] - 1 and "packed rows" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("trainer", ["hftrain.batching.trainer.StepTrainer", "transformers.Trainer"])
 def test_the_example_with_a_plain_module_learns(trainer, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples/custom_model", tmp_path / "example"))
@@ -80,6 +118,8 @@ def test_the_example_with_a_plain_module_learns(trainer, tmp_path, monkeypatch):
         (["peft=lora", "peft.target_modules=[nothing]"], "nothing"),
         (["data.max_length=4096"], "512"),
         (["model.config.attention_dropuot=0.1"], "attention_dropout"),
+        (["model.dtype=float16"], "cannot be trained"),
+        (["model.attn_implementation=flash_attention_3"], "Cannot load the model"),
         (["model.name=./nowhere"], "not a folder"),
         (["callbacks.a._target_=nowhere.Callback"], "callbacks.a._target_"),
     ],

@@ -82,6 +82,8 @@ def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: TreeMask, **kwargs: Any
 ) -> tuple[Tensor, None]:
     mask = attention_mask
+    if mask.kernel != "eager" and any(kwargs.get(name) is not None for name in ("softcap", "s_aux")):
+        raise NotImplementedError("only the model's own eager attention knows its soft cap and sinks")
     key, value = _with_trunk(module, key, value, mask.row)
     flash_knows_window = kwargs.get("sliding_window") == (mask.window.size if mask.window else None)
     if mask.kernel == FLASH and flash_knows_window and mask.sequences:
@@ -90,7 +92,6 @@ def _attend(
     query_counts, key_counts, key_indices, masks = mask.blocks
     if len(masks) > 1 or key_counts[0] < key.shape[2]:
         key, value = key.index_select(2, key_indices), value.index_select(2, key_indices)
-    # The model's own eager function knows its soft cap and attention sinks.
     kernel = sys.modules[type(module).__module__].eager_attention_forward if mask.kernel == "eager" else _sdpa
     parts = zip(query.split(query_counts, 2), key.split(key_counts, 2), value.split(key_counts, 2), masks, strict=True)
     outputs = [kernel(module, *part, **kwargs)[0] for part in parts]

@@ -1,5 +1,6 @@
 """Divide a step among ranks and forward passes. No choice made here changes the loss."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -16,6 +17,8 @@ class Limits:
     examples: int | None = None
     trunks: bool = True
     """Whether a prefix may be kept from one forward pass to the next."""
+    alone_from: float = math.inf
+    """An example of this length or more shares its pass with no other."""
 
 
 def split_by_rank(items: Sequence[Item], world_size: int) -> list[list[Item]]:
@@ -43,9 +46,11 @@ def split_by_rank(items: Sequence[Item], world_size: int) -> list[list[Item]]:
 
 def pack(items: Sequence[Item], limits: Limits) -> list[Row]:
     """Rows for sorted items, in the order in which they must run."""
+    rows = [pack_row([item]) for item in items if len(item.ids) >= limits.alone_from]
+    items = [item for item in items if len(item.ids) < limits.alone_from]
     families = _find_families(items, limits)[1] if limits.trunks and items else []
     in_family = {item.index for family in families for item in family}
-    rows = [pack_row(group) for group in _fill_rows([item for item in items if item.index not in in_family], limits)]
+    rows += [pack_row(group) for group in _fill_rows([item for item in items if item.index not in in_family], limits)]
     for family in families:
         length = _trunk_length(family)
         trunk = pack_row(family, stop=length)
@@ -68,8 +73,8 @@ def padded_groups(lengths: Sequence[int], limits: Limits, world_size: int) -> li
     for rank in range(world_size):
         groups: list[list[int]] = []
         for index in longest_first[rank::world_size]:
-            count = len(groups[-1]) + 1 if groups else 0
-            if not groups or count * lengths[groups[-1][0]] > limits.tokens or count > (limits.examples or count):
+            count, width = (len(groups[-1]) + 1, lengths[groups[-1][0]]) if groups else (0, math.inf)
+            if width >= limits.alone_from or count * width > limits.tokens or count > (limits.examples or count):
                 groups.append([])
             groups[-1].append(index)
         shares.append(groups)

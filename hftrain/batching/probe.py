@@ -11,7 +11,7 @@ from transformers.utils import is_flash_attn_2_available
 
 from hftrain.batching.attention import FLASH
 from hftrain.batching.forward import Forward
-from hftrain.batching.head import LogitTransform
+from hftrain.batching.head import LogitTransform, chunk_size
 from hftrain.batching.packing import Limits
 from hftrain.batching.rows import Batch, Item, Row, pack_row, pad_batch, to_items
 from hftrain.console import log
@@ -37,12 +37,29 @@ def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
             forward, reason = probe(trainer.model, plain, not obstacle, limits.trunks, low_precision)
     if len(set(gather_object([(forward.kernel, forward.transform)]))) > 1:
         forward, reason = plain, "the ranks disagree on whether packing is exact"
+    _fit_limits(limits, forward)
     if forward.kernel:
         size = f" of {limits.tokens} tokens" if limits.tokens else ""
-        log.info("Fast path  packed rows%s, shared prefixes once, %s attention", size, forward.kernel)
+        head = "" if forward.transform else "; the model's head is unusual, so it computes all logits"
+        log.info("Fast path  packed rows%s, shared prefixes once, %s attention%s", size, forward.kernel, head)
     else:
         log.info("Fast path  off, using padded batches: %s", obstacle or reason)
     return forward
+
+
+def _fit_limits(limits: Limits, forward: Forward) -> None:
+    """Allow for what happens only in long rows, which the probe cannot see."""
+    if not hasattr(getattr(forward.module, "config", None), "get_text_config"):
+        return
+    config = forward.module.config.get_text_config()
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # The longest position in a pass chooses the frequencies for all of it.
+        limits.alone_from = rope["original_max_position_embeddings"] + 1
+    if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their index in the row.
+        limits.alone_from = config.floor_scale // 2
+        limits.tokens = min(limits.tokens, config.floor_scale // 2)
+    if forward.transform is None:
+        limits.tokens = min(limits.tokens, 4 * chunk_size(config.vocab_size, forward.device))
 
 
 def probe(model: nn.Module, plain: Forward, pack: bool, trunks: bool, low_precision: bool) -> tuple[Forward, str]:
@@ -91,7 +108,7 @@ def _plain_pass(model: nn.Module, plain: Forward) -> tuple[Tensor | None, LogitT
         logits = plain.call(model, batch)["logits"]
     if len(seen) != 1:
         return None, None
-    result = logits[0].double().cpu()
+    result = logits[0].cpu().double()
     scale, ceiling = (result[0, 0] / _RAMP[0]).item(), result[1, 0].item()
     transform = LogitTransform(float(f"{scale:.6g}"), ceiling if ceiling < scale * 2.0**29 else None)
     whole = result.shape == (len(_RAMP), _vocabulary(plain.module))

@@ -12,7 +12,7 @@ import transformers
 from hftrain.config.schema import Config
 from hftrain.console import console, is_main_process
 from hftrain.errors import UserError, did_you_mean
-from hftrain.models.source import adapter_config, resolve_model
+from hftrain.models.source import CONFIG_CHANGES, adapter_config, model_json, resolve_model
 
 # For each kind of model: its Auto class, its PEFT task, and how to describe it.
 KINDS = {
@@ -38,6 +38,8 @@ def loading(name: str) -> Iterator[None]:
     hide_library_progress()
     try:
         yield
+    except ImportError as error:
+        raise UserError(f"Cannot load the model '{name}': {str(error).strip()}") from error
     except (OSError, ValueError) as error:
         hint = "Add model.trust_remote_code=true if you trust it." if "trust_remote_code" in str(error) else ""
         raise UserError(
@@ -57,16 +59,8 @@ def weights_source(name: str, revision: str | None) -> tuple[str, str | None, st
 def load_model_config(config: Config) -> Any:
     """The config of `model.name`, checked against the method. It loads no weights."""
     settings = config.model
-    base, revision, _ = weights_source(str(settings.name), settings.revision)
-    with loading(base):
-        model_config = transformers.AutoConfig.from_pretrained(
-            base, revision=revision, trust_remote_code=settings.trust_remote_code
-        )
-    for name, value in settings.config.items():
-        if not hasattr(model_config, name):
-            hint = did_you_mean(name, model_config.to_dict(), "model.config.")
-            raise UserError(f"model.config.{name} is not a setting of {model_config.model_type} models.{hint}")
-        setattr(model_config, name, value)
+    model_config = _saved_config(str(settings.name), settings.revision, settings.trust_remote_code)
+    _apply(settings.config, model_config, "model.config.")
     kind = config.method.model
     known = type(model_config) in auto_class(kind)._model_mapping or KINDS[kind][0] in getattr(
         model_config, "auto_map", {}
@@ -79,6 +73,29 @@ def load_model_config(config: Config) -> Any:
             f"{model_config.model_type} model. Change model.name or method."
         )
     return model_config
+
+
+def _saved_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+    """For an adapter: its base model's config, as it was when the adapter was trained."""
+    base, base_revision, adapter = weights_source(name, revision)
+    with loading(base):
+        saved = transformers.AutoConfig.from_pretrained(
+            base, revision=base_revision, trust_remote_code=trust_remote_code
+        )
+        _apply(model_json(adapter, CONFIG_CHANGES, revision) if adapter else {}, saved, f"{CONFIG_CHANGES}: ")
+    return saved
+
+
+def _apply(changes: dict[str, Any], model_config: Any, prefix: str) -> None:
+    for name, value in changes.items():
+        if not hasattr(model_config, name):
+            hint = did_you_mean(name, model_config.to_dict(), prefix)
+            raise UserError(f"{prefix}{name} is not a setting of {model_config.model_type} models.{hint}")
+        current = getattr(model_config, name)
+        if isinstance(value, dict) and isinstance(current, transformers.PreTrainedConfig):
+            _apply(value, current, f"{prefix}{name}.")
+        else:
+            setattr(model_config, name, current | value if type(current) is type(value) is dict else value)
 
 
 def context_length(config: Config) -> int | None:
@@ -98,12 +115,10 @@ def load_weights(name: str, kind: str, revision: str | None = None, trainable: b
     import peft
 
     with loading(adapter):
-        tokenizer = (
-            transformers.AutoTokenizer.from_pretrained(adapter, revision=revision) if _has_tokenizer(adapter) else ()
-        )
-        grow_embeddings(model, len(tokenizer))
-        if model.can_generate() and Path(adapter, "generation_config.json").is_file():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(adapter)
+        if model_json(adapter, "tokenizer_config.json", revision):
+            grow_embeddings(model, len(transformers.AutoTokenizer.from_pretrained(adapter, revision=revision)))
+        if model.can_generate() and (settings := model_json(adapter, "generation_config.json", revision)):
+            model.generation_config = transformers.GenerationConfig.from_dict(settings)
         if trainable and kind == "sequence_classification":
             return _with_new_head(model, adapter, revision)
         return peft.PeftModel.from_pretrained(model, adapter, revision=revision, is_trainable=trainable)
@@ -142,9 +157,14 @@ def load_trained(
 ) -> Any:
     """A model to evaluate or export: on the CPU, in eval mode and, unless told otherwise, in float32."""
     name = resolve_model(str(name))
-    options = {"dtype": dtype or torch.float32, "trust_remote_code": trust_remote_code}
-    if Path(name, "config.json").is_file():  # Beside an adapter, it holds a classifier's labels.
-        options["config"] = transformers.AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    with loading(name):
+        if model_json(name, "config.json", revision):  # Beside an adapter, it holds a classifier's labels.
+            saved = transformers.AutoConfig.from_pretrained(
+                name, revision=revision, trust_remote_code=trust_remote_code
+            )
+        else:
+            saved = _saved_config(name, revision, trust_remote_code)
+    options = {"config": saved, "dtype": dtype or torch.float32, "trust_remote_code": trust_remote_code}
     return load_weights(name, kind, revision, **options).eval()
 
 
@@ -156,7 +176,3 @@ def embedding_rows(model: Any) -> int:
 def grow_embeddings(model: Any, vocabulary: int) -> None:
     if vocabulary > embedding_rows(model):
         model.resize_token_embeddings(vocabulary)
-
-
-def _has_tokenizer(adapter: str) -> bool:
-    return Path(adapter, "tokenizer_config.json").is_file()

@@ -1,14 +1,28 @@
 """What a checkpoint needs, beyond what Trainer writes, to be a model on its own."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 import peft
+from omegaconf import OmegaConf
 from transformers import TrainerCallback
+
+from hftrain.config.schema import ModelConfig
+from hftrain.models.source import CONFIG_CHANGES, adapter_base, model_json, resolve_model
 
 
 class SaveModelSettings(TrainerCallback):
-    """PEFT saves neither the stop tokens nor a classifier's labels with an adapter."""
+    """PEFT saves no stop tokens, classifier's labels or changes to the base model's config with an adapter."""
+
+    def __init__(self, settings: ModelConfig) -> None:
+        name = None if settings.target else resolve_model(str(settings.name))
+        inherited = (
+            model_json(name, CONFIG_CHANGES, settings.revision)
+            if name and adapter_base(name, settings.revision)
+            else {}
+        )
+        self.changes = OmegaConf.to_container(OmegaConf.merge(inherited, settings.config))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         # Trainer resumes every subfolder of a checkpoint as an adapter, and would go on saving the stale average.
@@ -19,6 +33,8 @@ class SaveModelSettings(TrainerCallback):
         if not (args.should_save and isinstance(model, peft.PeftModel)):
             return
         folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if self.changes:
+            (folder / CONFIG_CHANGES).write_text(json.dumps(self.changes, indent=2))
         if settings := getattr(model, "generation_config", None):
             settings.to_json_file(folder / "generation_config.json")
         elif isinstance(model, peft.PeftModelForSequenceClassification):

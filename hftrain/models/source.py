@@ -2,10 +2,13 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from hftrain.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
+CONFIG_CHANGES = "config_changes.json"
+"""Beside an adapter: the `model.config` settings that its base model had in training."""
 
 
 def resolve_model(name: str) -> str:
@@ -26,10 +29,16 @@ def adapter_base(name: str, revision: str | None = None) -> str | None:
     return config["base_model_name_or_path"] if config else None
 
 
-def adapter_config(name: str, revision: str | None = None) -> dict | None:
-    file: Path | str | None = Path(name, ADAPTER_CONFIG)
-    if not Path(name).is_dir():
-        from transformers.utils import find_adapter_config_file
+def adapter_config(name: str, revision: str | None = None) -> dict[str, Any]:
+    return model_json(name, ADAPTER_CONFIG, revision)
 
-        file = find_adapter_config_file(name, revision=revision)
-    return json.loads(Path(file).read_text()) if file and Path(file).is_file() else None
+
+def model_json(name: str, file_name: str, revision: str | None = None) -> dict[str, Any]:
+    """A JSON file of a model in a folder or on the Hub; empty if it has none."""
+    file: Path | str | None = Path(name, file_name)
+    if not Path(name).is_dir():
+        from transformers.utils import cached_file
+
+        optional = {f"_raise_exceptions_for_{case}": False for case in ("missing_entries", "connection_errors")}
+        file = cached_file(name, file_name, revision=revision, **optional)
+    return json.loads(Path(file).read_bytes()) if file and Path(file).is_file() else {}

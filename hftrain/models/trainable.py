@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +44,18 @@ def load_trainable(
     # An adapter records its base model's name, and must find it from any working directory.
     name = str(Path(name).absolute()) if Path(name).is_dir() else name
     model = load_weights(name, config.method.model, None if weights_from else settings.revision, True, **options)
-    if isinstance(model, peft.PeftModel):
-        return _continue_adapter(model, config, new_token_ids)
-    grow_embeddings(model, vocabulary)
-    return add_adapter(model, config, new_token_ids)
+    if isinstance(model, peft.PeftModel) and config.peft.name == "none":
+        model = model.merge_and_unload().requires_grad_(True)
+    if isinstance(model, peft.PeftModel):  # It is trained further, so the result needs only the original base model.
+        _check_continuable(model.peft_config["default"], config, new_token_ids)
+    else:
+        grow_embeddings(model, vocabulary)
+        model = add_adapter(model, config, new_token_ids)
+    if config.peft.name != "none" and (args.bf16 or args.fp16) and engine_name() != "deepspeed":
+        for parameter in model.parameters():  # PEFT does this for LoRA's matrices, but not for modules_to_save.
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+    return model
 
 
 def add_adapter(model: Any, config: Config, new_token_ids: Sequence[int]) -> Any:
@@ -76,18 +85,16 @@ def lora_options(config: Config) -> dict[str, Any]:
     return config.peft.options
 
 
-def _continue_adapter(model: Any, config: Config, new_token_ids: Sequence[int]) -> Any:
-    """Starting from an adapter trains it further, so that the result still needs only the original base model."""
-    if config.peft.name == "none":
-        return model.merge_and_unload().requires_grad_(True)
-    saved = model.peft_config["default"]
+def _check_continuable(saved: Any, config: Config, new_token_ids: Sequence[int]) -> None:
+    remedy = "merge it with 'hftrain export' and start from the result."
     for name in ("r", "lora_alpha"):
         if config.peft.options.get(name, getattr(saved, name)) != getattr(saved, name):
             raise UserError(
-                f"The adapter to start from has {name}={getattr(saved, name)}. Set peft.{name} to that, or merge "
-                "it with 'hftrain export' and start from the result."
+                f"The adapter to start from has {name}={getattr(saved, name)}. Set peft.{name} to that, or {remedy}"
             )
-    return model
+    trained = saved.trainable_token_indices or []
+    if set(new_token_ids) - set(chain(*trained.values()) if isinstance(trained, dict) else trained):
+        raise UserError(f"The adapter to start from cannot learn new tokens. Keep its template and tokens, or {remedy}")
 
 
 def _quantisation(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

@@ -7,15 +7,29 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from hftrain.models.source import CONFIG_CHANGES
 from hftrain.publish.privacy import public_name
 from hftrain.runs.folder import sync
 
-WEIGHT_FILES = ("model*.safetensors*", "adapter_model.safetensors", "pytorch_model*.bin*", "adapter_model.bin")
+WEIGHT_FILES = (
+    "model*.safetensors*",
+    "adapter_model.safetensors",
+    "pytorch_model.bin*",
+    "pytorch_model-*.bin",
+    "adapter_model.bin",
+)
 TOKENIZER_FILES = (
     *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab*", "merges.txt", "bpe.codes"),
     *("*.model", "*.spm", "*.tiktoken", "chat_template.*", "additional_chat_templates", "*processor_config.json"),
 )
-MODEL_FILES = (*WEIGHT_FILES, *TOKENIZER_FILES, "config.json", "adapter_config.json", "generation_config.json")
+MODEL_FILES = (
+    *WEIGHT_FILES,
+    *TOKENIZER_FILES,
+    "config.json",
+    "adapter_config.json",
+    "generation_config.json",
+    CONFIG_CHANGES,
+)
 
 
 def read_json(path: Path) -> dict[str, Any]:

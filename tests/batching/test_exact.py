@@ -89,6 +89,34 @@ def test_models_that_cannot_be_packed_get_padded_batches_and_say_so(case, tmp_pa
     assert_exact(trainer, reference.random_examples(2, count=4, prefix=8, longest=8))
 
 
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [8.0] * 4}
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 48}),
+        ("llama4_text", PACKABLE["chunked"][1] | {"floor_scale": 48, "attn_scale": 1.0, "no_rope_layers": [1, 0]}),
+    ],
+)
+def test_models_that_treat_long_rows_differently_are_exact(model_type, settings, enabled, tmp_path):
+    model = tiny.make_model(model_type, initializer_range=0.1, **settings)
+    trainer = trainer_for(model, tmp_path, {"token_budget": 512, "enabled": enabled})
+    assert bool(trainer.forward.kernel) == enabled
+    prefix = list(range(3, 23))
+    ids = [prefix + [token] * length for token, length in zip(range(30, 36), (2, 3, 3, 20, 45, 60), strict=True)]
+    assert_exact(trainer, [{"input_ids": row, "labels": row} for row in ids])
+
+
+def test_a_balancing_loss_is_added_as_the_model_adds_it(tmp_path):
+    model = tiny.make_model("mixtral", num_local_experts=4, output_router_logits=True, router_aux_loss_coef=0.5)
+    ids = torch.arange(3, 40)[None]
+    expected = model(input_ids=ids[:, :-1], labels=ids[:, :-1], shift_labels=ids[:, 1:]).loss
+    loss = trainer_for(model, tmp_path).training_step(model, {"examples": [{"input_ids": ids[0].tolist()}]})
+    assert loss.item() == pytest.approx(expected.item(), abs=1e-5)
+
+
 def test_the_switch_turns_packing_off(tmp_path):
     trainer = trainer_for(make("llama"), tmp_path, {"enabled": False, "token_budget": 200})
     assert trainer.forward.kernel is None

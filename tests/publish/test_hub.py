@@ -136,8 +136,8 @@ def test_push_adds_the_evaluation_keeps_edits_and_shows_samples_on_request(hub, 
     sample = {"prompt": "my <b>secret</b>", "reference": "a|b", "reply": "c\nd", "base_reply": "e"}
     evaluation = {
         "eval_loss": 1.5,
-        "exact_match": 0.75,
-        "base": {"eval_loss": 4, "exact_match": 0},
+        "eval_exact_match": 0.75,
+        "base": {"eval_loss": 4, "eval_exact_match": 0},
         "samples": [sample],
     }
     (full_run / "evaluation.json").write_text(json.dumps(evaluation))
