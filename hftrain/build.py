@@ -27,7 +27,14 @@ from hftrain.errors import UserError
 from hftrain.evaluation.callback import task_callbacks
 from hftrain.models.load import context_length, hide_library_progress, load_model_config
 from hftrain.models.saving import SaveModelSettings
-from hftrain.models.trainable import add_adapter, check_vocabulary, load_trainable, lora_options, set_stop_tokens
+from hftrain.models.trainable import (
+    adapter_learning_rate,
+    add_adapter,
+    check_vocabulary,
+    load_trainable,
+    lora_options,
+    set_stop_tokens,
+)
 
 
 @dataclass
@@ -47,6 +54,8 @@ def plan_job(config: Config) -> Job:
     for name, entry in config.callbacks.items():
         bind(entry, f"callbacks.{name}")
     lora_options(config)
+    if "learning_rate" not in config.args:
+        config.args["learning_rate"] = adapter_learning_rate(None if config.model.target else load_model_config(config))
     args = build_arguments(config, splits_steps=_is_step_trainer(config))
     context = context_length(config)
     tokenizer = load_tokenizer(config) if config.model.name or config.tokenizer else None

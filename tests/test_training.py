@@ -10,6 +10,7 @@ import transformers
 
 import hftrain
 from hftrain.models.load import load_trained
+from hftrain.models.trainable import adapter_learning_rate
 from tests import reference, tiny
 from tests.processes import ROOT
 
@@ -65,6 +66,15 @@ def test_an_adapter_remembers_the_changes_to_its_base_models_config(basic, tmp_p
     second = hftrain.train([*basic, "peft=lora", f"model.name={first.output_dir}", f"output_dir={tmp_path / 'next'}"])
     expected = {"rope_type": "linear", "factor": 4.0, "rope_theta": 10000.0}
     assert load_trained(second.model_dir).config.rope_parameters == expected
+
+
+def test_an_adapters_default_learning_rate_follows_the_models_width(basic):
+    rates = [adapter_learning_rate(transformers.LlamaConfig(hidden_size=width)) for width in (576, 2048, 4096, 8192)]
+    assert rates == [1e-3, 4e-4, 2e-4, 2e-4]
+    options = [*(word for word in basic if "learning_rate" not in word), "peft=lora"]
+    for _ in range(2):  # The rerun must not take the filled-in rate for a change.
+        result = hftrain.train(options)
+    assert logged(result.output_dir, "learning_rate")[0] == result.config["args"]["learning_rate"] == 1e-3
 
 
 def test_new_tokens_on_top_of_an_adapter_are_trained_or_refused(basic, tmp_path):

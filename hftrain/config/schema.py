@@ -23,8 +23,8 @@ class MethodConfig(Section):
     """The class that `args` fills."""
     full_learning_rate: PositiveFloat = 2e-5
     """`args.learning_rate` when it is not given and `peft=none`."""
-    adapter_learning_rate: PositiveFloat = 2e-4
-    """`args.learning_rate` when it is not given and an adapter is trained."""
+    adapter_learning_rate: PositiveFloat | None = None
+    """The same for an adapter. By default 2e-4 at a hidden size of 4,096 or more, rising to 1e-3 for narrow models."""
 
 
 class ModelConfig(OpenSection):

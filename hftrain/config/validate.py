@@ -54,7 +54,8 @@ def validate(values: dict[str, Any]) -> Config:
             config.args[name] = "no"
     method = config.method
     default_rate = method.full_learning_rate if config.peft.name == "none" else method.adapter_learning_rate
-    config.args.setdefault("learning_rate", default_rate)
+    if default_rate:  # Otherwise it follows from the model, once that is known.
+        config.args.setdefault("learning_rate", default_rate)
     config.output_dir = config.output_dir or _default_output_dir(config)
     return config
 

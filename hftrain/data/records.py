@@ -58,6 +58,8 @@ class Record:
     text_pair: str | None = None
     label: str | None = None
     """As written; JSON's true and false are "true" and "false"."""
+    system: str | None = None
+    """The system prompt for a text whose label is its answer. A chat has its own among its messages."""
     is_document: bool = False
     """The config names the text and no label, so a label is not the text's answer."""
     input_ids: list[int] | None = None
@@ -70,7 +72,9 @@ class Record:
         if self.messages is None:
             if self.text is None or self.label is None:
                 return [], None
-            return [{"role": "user", "content": "\n\n".join(filter(None, [self.text, self.text_pair]))}], self.label
+            system = [{"role": "system", "content": self.system}] if self.system else []
+            text = "\n\n".join(filter(None, [self.text, self.text_pair]))
+            return [*system, {"role": "user", "content": text}], self.label
         turns = [{k: v for k, v in turn.items() if k != "weight"} for turn in self.messages + (self.chosen or [])]
         if turns and turns[-1]["role"] == "assistant":
             return turns[:-1], turns[-1]["content"]

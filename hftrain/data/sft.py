@@ -80,8 +80,7 @@ class SftEncoder(Encoder):
             return None
         self.counts["label_as_answer"] += 1
         prompt, label = record.prompt_and_reference()
-        system = [{"role": "system", "content": self.config.data.system}] if self.config.data.system else []
-        return [*system, *prompt, {"role": "assistant", "content": label}]
+        return [*prompt, {"role": "assistant", "content": label}]
 
     @cached_property
     def _escape(self) -> Escaper:

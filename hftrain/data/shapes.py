@@ -37,7 +37,7 @@ _SHAPES = [
     (("chosen", "rejected"), ("prompt", "context", "messages", "system", "tools")),
     (("messages",), ("system", "tools", "label", "completion")),
     (("prompt", "completion"), ("context", "history", "reasoning", "system", "tools", "label")),
-    (("text",), ("text_pair", "label")),
+    (("text",), ("text_pair", "label", "system")),
     (("prompt",), ("context", "system", "tools", "label")),
 ]
 # Names that are too common to be the label, unless the text has no other column.
@@ -146,6 +146,7 @@ class Shaper:
         elif "text" in values:
             record.text, record.text_pair = as_text(values["text"]) or "", as_text(values.get("text_pair"))
             record.label = (record.label or "") if "label" in values else None
+            record.system = as_text(values.get("system")) or self._system
             record.is_document = "text" in self._chosen and "label" not in self._chosen
         else:
             record.messages = _chat(values, record, "completion" in self._chosen)

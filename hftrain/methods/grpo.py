@@ -31,8 +31,6 @@ class PromptEncoder(AnswerEncoder):
     def encode(self, record: Record) -> list[Example]:
         prompt, reference = record.prompt_and_reference()
         if prompt:
-            if record.messages is None and self.config.data.system:
-                prompt.insert(0, {"role": "system", "content": self.config.data.system})
             (ids,) = self.tokenize.plain([self.masker.prompt(prompt, record.tools)])
         elif record.text and record.text.strip():  # A text to continue.
             ids = own_prefix(self.tokenizer) + self.tokenize.plain([self.masker.escape(record.text)])[0]

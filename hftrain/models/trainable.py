@@ -27,6 +27,12 @@ def weight_dtype(config: Config, args: Any) -> torch.dtype:
     return torch.bfloat16 if args.bf16 else torch.float16
 
 
+def adapter_learning_rate(model_config: Any) -> float:
+    """The usual 2e-4 suits a 7B model. An update moves a layer in proportion to its width, so narrow ones need more."""
+    width = getattr(model_config.get_text_config(), "hidden_size", 4096) if model_config else 4096
+    return round(2e-4 * min(max(4096 / width, 1), 5), 5)
+
+
 def load_trainable(
     config: Config, args: Any, model_config: Any, vocabulary: int, new_token_ids: Sequence[int], weights_from: Any
 ) -> Any:

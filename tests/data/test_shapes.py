@@ -142,3 +142,9 @@ def test_rows_that_are_not_evident(record, row, columns, message):
     with pytest.raises(UserError, match="line 1") as error:
         record(row, columns=columns)
     assert message in str(error.value)
+
+
+def test_a_labelled_text_gets_its_rows_or_its_sources_system_prompt(record):
+    row = {"text": "Hi", "label": "Hello"}
+    assert record(row, system="Be brief.").prompt_and_reference() == ([SYSTEM, USER], "Hello")
+    assert record(row | {"system": "Be brief."}, system="Other").prompt_and_reference() == ([SYSTEM, USER], "Hello")
