@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import math
 import os
 import typing
 from typing import Any
@@ -24,6 +25,7 @@ _DEFAULTS = {
     "disable_tqdm": True,
     "report_to": "none",
 }
+_WORKER_ARGS = ("dataloader_num_workers", "dataloader_persistent", "dataloader_prefetch", "dataloader_multi")
 _GATHER = "stage3_gather_16bit_weights_on_model_save"
 # StepTrainer chooses each step's examples itself, so these would be ignored.
 _NOT_FOR_STEP_TRAINER = ("train_sampling_strategy", "ignore_data_skip", "parallelism_config")
@@ -37,9 +39,13 @@ def build_arguments(config: Config, splits_steps: bool) -> Any:
     for name in _NOT_FOR_STEP_TRAINER if splits_steps else ():
         if name in given:
             raise UserError(f"args.{name} does not apply: a step's examples follow from seed and data.shuffle alone.")
-    values = _DEFAULTS | _hardware_defaults(config, given) | given | _batch_settings(config, given, splits_steps)
+    values = _DEFAULTS | _hardware_defaults(config, given) | given | _batch_settings(config, cls, given, splits_steps)
     if not splits_steps and not config.data.shuffle:
         values.setdefault("train_sampling_strategy", "sequential")
+    if values.get("dataloader_num_workers") and not config.dataset:
+        # A scheduler signals every process, and a worker's death would end the run before it has saved.
+        log.warning("args.dataloader_num_workers is not used, because the examples are already tokenized.")
+        values = {name: value for name, value in values.items() if not name.startswith(_WORKER_ARGS)}
     _check_requirements(config, values)
     _prepare_engine(values)
     # Whether there is eval data is known only later, and the process group must exist before then.
@@ -95,18 +101,21 @@ def _hardware_defaults(config: Config, given: dict[str, Any]) -> dict[str, Any]:
     return defaults
 
 
-def _batch_settings(config: Config, given: dict[str, Any], splits_steps: bool) -> dict[str, int]:
-    total, ranks = config.train_batch_size, world_size()
+def _batch_settings(config: Config, cls: type, given: dict[str, Any], splits_steps: bool) -> dict[str, int]:
+    # For GRPO, train_batch_size counts prompts, and the other settings count their completions.
+    group = given.get("num_generations") or getattr(cls, "num_generations", 1)
+    total, ranks = config.train_batch_size * group, world_size()
     size, steps = given.get("per_device_train_batch_size"), given.get("gradient_accumulation_steps")
     stated = [f"args.{name}={given[name]}" for name in given if name.startswith(("per_device_train", "gradient_acc"))]
     factor = (size or 1) * (steps or 1) * ranks
     if any(value is not None and value < 1 for value in (size, steps)):
         raise UserError(f"{' and '.join(stated)}: batch settings must be at least 1.")
     if (stated or not splits_steps) and (total % factor or (size and steps and total != factor)):
-        fitting = factor if size and steps else -(-total // factor) * factor
+        unit = math.lcm(factor, group)
+        fitting = (unit if size and steps else -(-total // unit) * unit) // group
         raise UserError(
-            f"train_batch_size={total} does not fit {', '.join([*stated, f'{ranks} process(es)'])}. It counts the "
-            f"examples of a step over all devices. Set train_batch_size={fitting}"
+            f"train_batch_size={config.train_batch_size} does not fit {', '.join([*stated, f'{ranks} process(es)'])}. "
+            f"It counts the examples of a step over all devices. Set train_batch_size={fitting}"
             f"{', or remove the other batch settings' if stated else ''}."
         )
     if splits_steps:

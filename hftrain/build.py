@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import datasets
 import safetensors.torch
+import torch
 import transformers
 from pydantic import TypeAdapter, ValidationError
 from transformers.trainer_utils import IntervalStrategy, has_length
@@ -21,6 +23,7 @@ from hftrain.config.targets import accepts, bind, locate
 from hftrain.data.mixing import Mixture
 from hftrain.data.prepare import prepare_data
 from hftrain.data.prepared import PreparedData
+from hftrain.data.stream import Stream
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.engine import check_engine
 from hftrain.errors import UserError
@@ -60,6 +63,8 @@ def plan_job(config: Config) -> Job:
     context = context_length(config)
     tokenizer = load_tokenizer(config) if config.model.name or config.tokenizer else None
     data = _user_dataset(config.dataset) if config.dataset else prepare_data(config, tokenizer, context)
+    if isinstance(data.train, Stream):
+        data.train.content_fingerprint = data.fingerprint
     _check_schedule(config, args, data)
     if not config.model.target:
         model_config = load_model_config(config)
@@ -79,7 +84,7 @@ def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
         model=_build_model(job, weights_from),
         args=job.args,
         train_dataset=data.train if _is_step_trainer(config) else _for_plain_trainer(config, data.train),
-        eval_dataset=next(iter(data.eval.values())) if len(data.eval) == 1 else data.eval or None,
+        eval_dataset=_eval_dataset(config, data),
         processing_class=job.tokenizer,
         **wanted | ({"run_config": config} if _is_step_trainer(config) else {}),
     )
@@ -126,8 +131,9 @@ def _check_trainer(config: Config) -> None:
 
 def _initial_model(job: Job) -> Any:
     """Another copy of the model as it is before any training, such as DPO's reference."""
-    transformers.set_seed(job.config.seed)
-    return _build_model(job, None)
+    with torch.random.fork_rng(devices=[]):  # GRPO has by now given each rank a seed of its own.
+        torch.default_generator.manual_seed(job.config.seed)
+        return _build_model(job, None)
 
 
 def _build_model(job: Job, weights_from: str | Path | None) -> Any:
@@ -148,6 +154,14 @@ def _build_model(job: Job, weights_from: str | Path | None) -> Any:
 def _is_step_trainer(config: Config) -> bool:
     target = locate(config.trainer.target, "trainer._target_")
     return isinstance(target, type) and issubclass(target, StepTrainer)
+
+
+def _eval_dataset(config: Config, data: PreparedData) -> Any:
+    parts = list(data.eval.values())
+    if len(parts) < 2:
+        return parts[0] if parts else None
+    # Given several, a plain Trainer reports no overall loss, and TRL's metrics describe only the last.
+    return data.eval if _is_step_trainer(config) or config.dataset else datasets.concatenate_datasets(parts)
 
 
 def _for_plain_trainer(config: Config, train: Any) -> Any:

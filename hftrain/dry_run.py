@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import PrinterCallback, TrainerCallback
+from transformers import EarlyStoppingCallback, PrinterCallback, TrainerCallback
 from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 
 from hftrain.batching.estimate import estimate_memory
@@ -72,7 +72,8 @@ def debug_run(job: Job) -> RunResult:
     args.save_strategy, args.eval_strategy = SaveStrategy.NO, IntervalStrategy.NO
     trainer = build_trainer(job)
     describe(job, trainer.model)
-    trainer.remove_callback(PrinterCallback)
+    for unwanted in (PrinterCallback, EarlyStoppingCallback):  # Nothing is evaluated.
+        trainer.remove_callback(unwanted)
     trainer.add_callback(_ProfileLastStep(folder))
     with torch.autograd.detect_anomaly():
         metrics = trainer.train().metrics

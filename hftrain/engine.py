@@ -43,3 +43,9 @@ def check_launch() -> None:
             "The launch asked for several CPU processes, but Accelerate started one. Use --config_file "
             "accelerate_configs/ddp.yaml --num_processes N --mixed_precision no, which also runs on a CPU."
         )
+
+
+def own_part(parameter: Any) -> Any:
+    """This rank's part of a weight. ZeRO-3 and FSDP keep it beside the parameter."""
+    part = getattr(parameter, "ds_tensor", parameter).detach()
+    return part.to_local() if hasattr(part, "to_local") else part

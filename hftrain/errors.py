@@ -22,6 +22,10 @@ class Interrupted(HftrainError):
     exit_code = 75
 
 
+class Diverged(HftrainError):
+    """The loss or the weights are no longer finite. Another try would end the same way."""
+
+
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that names the closest choice, or nothing when none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)

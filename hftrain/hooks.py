@@ -10,23 +10,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hftrain.config.section import Target
+from hftrain.config.schema import Config
 from hftrain.config.targets import accepts, bind
 from hftrain.console import log
 from hftrain.errors import HftrainError, UserError
 from hftrain.publish import harness
 from hftrain.result import RunResult
-from hftrain.runs.checkpoints import list_checkpoints, newest_whole, remove
+from hftrain.runs.checkpoints import list_checkpoints, newest_whole, read_seal, remove, step_of
 from hftrain.runs.folder import read_state
 
 
-def resolve_hooks(entries: dict[str, Target]) -> dict[str, Callable[[RunResult], Any]]:
+def resolve_hooks(config: Config) -> dict[str, Callable[[RunResult], Any]]:
     """Import each hook and check its arguments, so that a mistake shows before training and not after."""
     hooks: dict[str, Callable[[RunResult], Any]] = {}
-    for name, entry in entries.items():
+    for name, entry in config.hooks.items():
         function = bind(entry, f"hooks.{name}")
         _check_arguments(function, f"hooks.{name}")
         if getattr(function, "func", None) is lm_eval:
+            if config.method.model != "causal_lm" or not config.save_final_model:
+                raise UserError(f"hooks.{name} scores final/, so it needs a causal model and save_final_model=true.")
             harness.check_options(entry.options, f"hooks.{name}")
         hooks[name] = partial(_call, name, function)
     return hooks
@@ -48,16 +50,16 @@ def delete_checkpoints(result: RunResult) -> None:
     state = read_state(result.output_dir)
     newest = newest_whole(result.output_dir)
     kept = {newest and newest.name, state.get("final_checkpoint"), (state.get("best") or {}).get("checkpoint")}
+    every = result.config.get("checkpoints", {}).get("keep_every")
     for checkpoint in list_checkpoints(result.output_dir):
-        if checkpoint.name not in kept:
+        for_good = every and step_of(checkpoint) % every == 0
+        if not (checkpoint.name in kept or for_good or read_seal(checkpoint).get("adopted")):
             log.info("Deleting %s", checkpoint)
             remove(checkpoint)
 
 
 def lm_eval(result: RunResult, tasks: str | list[str], include_path: str | None = None, **options: Any) -> None:
     """Score final/ with lm-evaluation-harness, into output_dir/lm_eval.json. Options go to its `simple_evaluate`."""
-    if result.model_dir is None:
-        raise UserError("The lm_eval hook scores final/, so it needs save_final_model=true.")
     harness.score(result, tasks, include_path, options)
 
 

@@ -1,4 +1,8 @@
-"""Every change that hftrain makes to a library. Each has a test that fails once it is no longer needed."""
+"""Changes to how a library itself behaves. Each has a test that fails once it is no longer needed.
+
+Other modules wrap only objects of the run at hand: its model's head (batching/forward), its model's forward pass
+(methods/dpo), and methods of its Trainer (methods/ema, runs/restore).
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

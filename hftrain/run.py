@@ -17,7 +17,7 @@ from hftrain.summary import describe
 
 def run(config: Config) -> RunResult:
     # Everything that can be wrong with the config or the data fails here, before the weights are loaded.
-    hooks = resolve_hooks(config.hooks)
+    hooks = resolve_hooks(config)
     if config.hub.repo and not (config.dry_run or config.debug):
         check_write_access(config.hub)
     job = plan_job(config)

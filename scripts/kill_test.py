@@ -11,6 +11,7 @@ are forked from a server that has done them, unless --launchers is given.
 import argparse
 import contextlib
 import gc
+import itertools
 import json
 import math
 import multiprocessing
@@ -202,6 +203,7 @@ def test_engine(work: Path, engine: str, kills: int, seed: int, launchers: bool)
         raise SystemExit(f"FAILED: asked for {engine}, but the run used {read_state(unbroken)['engine']}.")
     hits: Counter[tuple[str, str]] = Counter()
     runs = 0
+    signals = itertools.cycle(rng.sample((signal.SIGKILL, signal.SIGTERM), 2))
     while hits.total() < kills:
         runs += 1
         folder = work / f"{engine}-{runs}"
@@ -209,7 +211,7 @@ def test_engine(work: Path, engine: str, kills: int, seed: int, launchers: bool)
         exports = math.ceil(count / 4) if count > 1 else 0
         aims = rng.choices(PHASES[:3], weights=(1, 2, 3), k=count - exports) + ["export"] * exports
         for aim in aims:
-            number, delay = rng.choice((signal.SIGKILL, signal.SIGTERM)), rng.uniform(0, LONGEST_DELAY[aim])
+            number, delay = next(signals), rng.uniform(0, LONGEST_DELAY[aim])
             before = state_of(folder)
             if not (hit := kill_once(Launch(work, folder, engine, launchers), folder, before, aim, number, delay)):
                 break

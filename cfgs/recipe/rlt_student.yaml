@@ -1,6 +1,8 @@
 # @package _global_
 # RLT, step 3 of 3: train a student on the teacher's explanations.
-#   hftrain recipe=rlt_student data.train=runs/teacher/explanations.jsonl
+# These are the published sizes, for eight large GPUs or more.
+#   accelerate launch --config_file accelerate_configs/deepspeed_zero3.yaml -m hftrain \
+#     recipe=rlt_student data.train=runs/teacher/explanations.jsonl
 model:
   name: Qwen/Qwen2.5-7B-Instruct
 data:

@@ -1,6 +1,8 @@
 # @package _global_
 # RLT, step 2 of 3: reinforce the teacher, then write runs/teacher/explanations.jsonl.
-#   hftrain recipe=rlt_teacher model.name=runs/warmup data.train=traces.jsonl output_dir=runs/teacher
+# These are the published sizes, for eight large GPUs or more.
+#   accelerate launch --config_file accelerate_configs/deepspeed_zero3.yaml -m hftrain \
+#     recipe=rlt_teacher model.name=runs/warmup data.train=traces.jsonl output_dir=runs/teacher args.generation_batch_size=64
 defaults:
   - override /method: rlt
 trainer:

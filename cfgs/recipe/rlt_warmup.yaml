@@ -1,6 +1,8 @@
 # @package _global_
 # RLT, step 1 of 3: teach the teacher's layout. The rows have a question, a solution and a reasoning_trace.
-#   hftrain recipe=rlt_warmup data.train=traces.jsonl output_dir=runs/warmup
+# These are the published sizes, for eight large GPUs or more.
+#   accelerate launch --config_file accelerate_configs/deepspeed_zero3.yaml -m hftrain \
+#     recipe=rlt_warmup data.train=traces.jsonl output_dir=runs/warmup
 method:
   encoder: hftrain.methods.rlt_layout.WarmUpEncoder
 model:

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
 from hftrain.batching.plan import Example, StepPlan
+from hftrain.console import log
 from hftrain.errors import UserError
 
 Step = dict[str, list[Example]]
@@ -43,6 +44,8 @@ class StreamLoader(TrainerCallback):
     def __init__(self, stream: Any, batch_size: int) -> None:
         self.dataset, self.batch_size = stream, batch_size
         self.examples_to_skip = 0
+        # Only hftrain's streams have this. The state of a datasets.IterableDataset lacks its shuffle buffer.
+        self.content = getattr(stream, "content_fingerprint", None)
 
     def __iter__(self) -> Iterator[Step]:
         examples = islice(self.dataset, self.examples_to_skip, None)
@@ -52,12 +55,16 @@ class StreamLoader(TrainerCallback):
 
     def resume(self, steps_done: int, checkpoint: str) -> None:
         state_file = Path(checkpoint, self.STATE_FILE)
-        if state_file.is_file():
-            self.dataset.load_state_dict(json.loads(state_file.read_text()))
+        saved = json.loads(state_file.read_text()) if state_file.is_file() else {}
+        if self.content and saved.get("content") == self.content:
+            self.dataset.load_state_dict(saved)
         else:
             self.examples_to_skip = steps_done * self.batch_size
+            log.warning(
+                "This stream has no saved position, so its first %d examples are read again.", self.examples_to_skip
+            )
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if args.should_save and hasattr(self.dataset, "state_dict"):
+        if args.should_save and self.content:
             state_file = Path(args.output_dir, f"checkpoint-{state.global_step}", self.STATE_FILE)
-            state_file.write_text(json.dumps(self.dataset.state_dict()))
+            state_file.write_text(json.dumps(self.dataset.state_dict() | {"content": self.content}))

@@ -43,7 +43,10 @@ def token_budget(model: nn.Module, args: Any, shards: int) -> int:
         return largest
     trainable = sum(parameter_count(parameter) for parameter in model.parameters() if parameter.requires_grad)
     offloaded = args.deepspeed_plugin and args.deepspeed_plugin.hf_ds_config.is_offload()
-    room = (free_memory(args.device) - (0 if offloaded else 12 * trainable // shards)) // 2
+    free = free_memory(args.device)
+    if args.device.type == "cpu":  # A resume is bit-identical only with the same budget, so other programs don't count.
+        free = psutil.virtual_memory().total - sum(parameter.nbytes for parameter in model.parameters())
+    room = (free - (0 if offloaded else 12 * trainable // shards)) // 2
     per_token = activation_bytes_per_token(config, 2 if args.bf16 or args.fp16 else 4, args.activation_checkpointing)
     fitting = max(room // per_token, _SMALLEST_BUDGET)
     return min(largest, 1 << (fitting.bit_length() - 1))

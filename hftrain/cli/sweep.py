@@ -23,12 +23,12 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from hftrain.config.compose import from_composed, hydra_overrides
-from hftrain.config.identity import defining_settings
+from hftrain.config.identity import defining_settings, origin
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.engine import world_size
-from hftrain.errors import HftrainError, Interrupted, UserError, did_you_mean, missing_extra
+from hftrain.errors import Diverged, HftrainError, Interrupted, UserError, did_you_mean, missing_extra
 from hftrain.runs.listing import list_runs, print_runs
 from hftrain.runs.secrets import redact
 from hftrain.runs.stop import Stop, stop_signals
@@ -91,7 +91,7 @@ class _Trials:
         except (UserError, Interrupted) as error:
             raise _EndSweep(error) from None
         except Exception as error:
-            if world_size() > 1 and not isinstance(error, HftrainError):  # The ranks may no longer be in step.
+            if world_size() > 1 and not isinstance(error, Diverged):  # The ranks may no longer be in step.
                 raise _EndSweep(error) from None
             name = (self.failed or [""])[-1]
             if is_main_process():
@@ -145,7 +145,9 @@ class _Trials:
 
 def _folder_name(config: Config, swept: list[str]) -> str:
     """The swept values for people to read, then a digest that keeps different trials apart."""
-    digest = hashlib.sha256(json.dumps([defining_settings(config), sorted(swept)], sort_keys=True).encode())
+    digest = hashlib.sha256(
+        json.dumps([defining_settings(config), sorted(swept), *origin(config)], sort_keys=True).encode()
+    )
     labels = []
     for word in sorted(swept):
         key, _, value = word.partition("=")

@@ -11,6 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tenacity import retry, stop_after_attempt, wait_exponential
+
 from hftrain.cluster.launch import STOPPED, Launch, Placement
 from hftrain.config.compose import load_config
 from hftrain.config.schema import Config
@@ -121,7 +123,7 @@ def _diverged(config: Config) -> bool:
 
 def _seconds_left(job: str) -> float:
     try:
-        left = _slurm("squeue", "--noheader", "--jobs", job, "--format", "%L")
+        left = _slurm.retry_with(stop=stop_after_attempt(1))("squeue", "--noheader", "--jobs", job, "--format", "%L")
     except HftrainError as error:  # The run must still get its signal.
         log.warning("%s", error)
         return float("inf")
@@ -130,8 +132,12 @@ def _seconds_left(job: str) -> float:
     return sum(int(part or 0) * unit for part, unit in zip(found.groups(), (86400, 3600, 60, 1), strict=True))
 
 
+@retry(stop=stop_after_attempt(4), wait=wait_exponential(), reraise=True)  # A busy controller times out.
 def _slurm(*command: str) -> str:
-    done = subprocess.run(command, capture_output=True, text=True)
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HftrainError(f"'{' '.join(command)}' failed: {error}") from error
     if done.returncode:
         raise HftrainError(f"'{' '.join(command)}' failed: {done.stderr.strip()}")
     return done.stdout.strip()

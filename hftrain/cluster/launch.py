@@ -1,5 +1,6 @@
 """Start one node's training processes, pass a request to stop on to them, and find out how they ended."""
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from hftrain.config.paths import ACCELERATE_CONFIG_DIR, PACKAGE_DIR
 from hftrain.errors import Interrupted, UserError, did_you_mean
 
 STOPPED = Interrupted.exit_code
+_PR_SET_PDEATHSIG = 1
 PATIENCE_SECONDS = 60  # How long processes may outlive another one's failure. They may be waiting for it.
 
 
@@ -55,10 +57,7 @@ class Launch:
         self.records.mkdir(parents=True, exist_ok=True)
         for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "signalled", True))
-        # Slurm sends SIGUSR1 to every process. It would kill the launcher, and a worker that is still importing.
-        process = subprocess.Popen(
-            self._command, env=self._environment(), preexec_fn=lambda: signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        )
+        process = subprocess.Popen(self._command, env=self._environment(), preexec_fn=_set_up_child)
         deadline = failed_at = float("inf")
         asked_for_time = False
         while not _has_ended(process):
@@ -102,6 +101,13 @@ class Launch:
         # Without a record, the signal came before the run could save or after it had trained. Neither loses work.
         was_cut_short = self.signalled and (out_of_time or launcher_code in (-signal.SIGTERM, 130, 143))
         return STOPPED if STOPPED in codes or was_cut_short else 1
+
+
+def _set_up_child() -> None:
+    # Slurm sends SIGUSR1 to every process. It would kill the launcher, and a worker that is still importing.
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    if sys.platform == "linux":  # If this supervisor is killed outright, the run saves and stops.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def _launcher_command(accelerate_config: str | None, place: Placement) -> list[str]:

@@ -76,7 +76,6 @@ def _new_snapshot(config: Config) -> Path:
     jobs = _jobs_folder(config)
     jobs.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=jobs))
-    shutil.copymode(jobs, folder)
     take_snapshot(config, folder)
     return folder
 

@@ -19,7 +19,7 @@ from hftrain.config.data import DataConfig
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.data.sources import find_sources
-from hftrain.engine import engine_name
+from hftrain.engine import engine_name, world_size
 from hftrain.errors import UserError
 from hftrain.evaluation.subject import Model, Subject, find_subject
 from hftrain.runs.folder import write_json
@@ -33,7 +33,7 @@ examples:
 
 # These belong to training, or to the devices that it ran on.
 _TRAINING_ARGS = (
-    *("deepspeed", "fsdp", "per_device_train_", "gradient_accumulation", "report_to", "save_", "load_best"),
+    *("deepspeed", "fsdp", "gradient_accumulation", "report_to", "save_", "load_best"),
     *("metric_for_best", "eval_strategy", "eval_steps", "eval_on_start", "use_vllm"),
 )
 
@@ -78,6 +78,9 @@ def main(argv: Sequence[str]) -> None:
 
 def _for_evaluation(config: Config, overridden: set[str], scratch: str) -> Config:
     config = config.model_copy(deep=True, update={"output_dir": scratch, "callbacks": {}})
+    if config.method.name != "kto":  # KTO's loss depends on the examples in a pass.
+        config.args.pop("per_device_train_batch_size", None)
+        config.train_batch_size = world_size()
     config.args = {name: value for name, value in config.args.items() if not name.startswith(_TRAINING_ARGS)}
     config.evaluation.patience = None
     if "evaluation.max_examples" not in overridden:
@@ -159,9 +162,16 @@ def _score(job: Any, model: Model, task: Any) -> tuple[dict[str, Any], list[Any]
     from hftrain.evaluation.losses import held_out_losses
     from hftrain.evaluation.progress import counting
     from hftrain.models.load import grow_embeddings
+    from hftrain.models.trainable import weight_dtype
 
     log.info("Scoring %s", model.name)
-    changes = {"model": model.config.model, "peft": model.config.peft, "evaluation": EvaluationConfig()}
+    # A base model has no adapter, but must not take more memory than it did under one.
+    dtype = str(weight_dtype(job.config, job.args)).removeprefix("torch.")
+    changes = {
+        "model": model.config.model.model_copy(update={"dtype": dtype}),
+        "peft": model.config.peft,
+        "evaluation": EvaluationConfig(),
+    }
     trainer = build_trainer(dataclasses.replace(job, config=job.config.model_copy(update=changes)), model.weights)
     trainer.callback_handler.callbacks = []
     if not job.config.model.target:  # A lone model's base may lack tokens that the model was given.

@@ -57,7 +57,7 @@ def _check_before_queueing(config: Config) -> None:
         resolve_model(config.model.name)
     if not config.dataset:
         check_first_rows(config.data)
-    resolve_hooks(config.hooks)
+    resolve_hooks(config)
     for name, entry in config.callbacks.items():
         locate(entry.target, f"callbacks.{name}._target_")
     if config.args.keys() - {"learning_rate"}:

@@ -45,3 +45,8 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in values.items():
         flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def origin(config: Config) -> list[str]:
+    """Where a run starts from. It tells default folders apart, but a resume need not repeat it."""
+    return [config.resume_from, config.resume_mode] if config.resume_from else []

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from hftrain.config.identity import defining_settings
+from hftrain.config.identity import defining_settings, origin
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.schema import Config
 from hftrain.errors import UserError, did_you_mean
@@ -131,6 +131,8 @@ def _unknown_key(key: str) -> str:
 
 def _default_output_dir(config: Config) -> str:
     """A name that every rank and every restart agrees on, and that differs between experiments."""
-    digest = hashlib.sha256(json.dumps(defining_settings(config), sort_keys=True).encode()).hexdigest()[:8]
+    digest = hashlib.sha256(
+        json.dumps([defining_settings(config), *origin(config)], sort_keys=True).encode()
+    ).hexdigest()[:8]
     model = re.sub(r"[^\w.-]+", "-", (config.model.name or "model").rstrip("/").rpartition("/")[2])
     return f"runs/{model}-{config.method.name}-{digest}"

@@ -19,6 +19,9 @@ _BLOCK_CHARACTERS = 20_000_000
 class Stream:
     """The sources' examples without end, in an order that depends only on the data and the seed."""
 
+    content_fingerprint: str | None = None
+    """Names the data that a saved position is valid for."""
+
     def __init__(self, sources: list[Source], encoder: Encoder) -> None:
         self.readers = [_Reader(source, encoder, index) for index, source in enumerate(sources)]
         self._weights = [source.config.weight or 1.0 for source in sources]

@@ -3,6 +3,7 @@
 import json
 import os.path
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +89,11 @@ def _read(folder: Path, name: str) -> RunView:
         log.info("For sample replies and the worst examples of %s, run 'hftrain evaluate' on it first.", name)
     except (ValueError, TypeError):
         log.warning("%s is damaged, so it is left out. 'hftrain evaluate' writes it again.", folder / EVALUATION)
-    return RunView(name, state, flatten(read_config(folder)), read_metrics(folder), evaluation)
+    rows = read_metrics(folder)
+    for before, row in pairwise(row for row in rows if "num_tokens" in row):  # TRL logs only the running total.
+        if (seconds := row["elapsed"] - before["elapsed"]) > 0:
+            row.setdefault("tokens_per_second", (row["num_tokens"] - before["num_tokens"]) / seconds)
+    return RunView(name, state, flatten(read_config(folder)), rows, evaluation)
 
 
 def _settings(runs: list[RunView]) -> list[str]:

@@ -11,7 +11,7 @@ from hftrain.config.compose import load_config
 from hftrain.config.schema import Config, PeftConfig
 from hftrain.console import log
 from hftrain.errors import UserError
-from hftrain.models.source import adapter_config, resolve_model
+from hftrain.models.source import adapter_config, model_file, resolve_model
 from hftrain.runs.checkpoints import has_weights, list_checkpoints, newest_whole, why_broken
 from hftrain.runs.folder import CONFIG, is_run, read_state
 
@@ -101,21 +101,13 @@ def _from_model(name: str, overrides: Sequence[str]) -> Subject:
 
 def _describe(name: str, revision: str | None) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     """The adapter's config, and hftrain's. The second is a stranger's file, so it is only read, never composed."""
-    from transformers.utils import cached_file
-
     from hftrain.models.load import loading
 
     with loading(name):
         adapter = adapter_config(name, revision)
-        file = cached_file(
-            name,
-            CONFIG,
-            revision=revision,
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
+        text = model_file(name, CONFIG, revision)
     try:
-        saved = yaml.safe_load(Path(file).read_bytes()) if file else {}
+        saved = yaml.safe_load(text)
     except yaml.YAMLError:
         saved = {}
     ours = isinstance(saved, dict) and all(isinstance(saved.get(key), dict) for key in ("method", "model", "data"))

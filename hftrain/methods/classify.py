@@ -2,11 +2,9 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-import transformers
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,8 +14,7 @@ from hftrain.data.encoder import IDS, Encoder, Example
 from hftrain.data.records import BadRow, Record
 from hftrain.errors import UserError, did_you_mean
 from hftrain.methods.padding import pad, pad_inputs
-from hftrain.models.load import load_model_config
-from hftrain.models.source import resolve_model
+from hftrain.models.source import model_json, resolve_model
 
 
 class ClassifyEncoder(Encoder):
@@ -45,10 +42,8 @@ class ClassifyEncoder(Encoder):
         if self.config.model.target:
             return []
         folder = resolve_model(str(self.config.model.name))
-        if Path(folder, "config.json").is_file():  # Beside an adapter, it holds the adapter's labels.
-            names = transformers.PreTrainedConfig.get_config_dict(folder)[0].get("id2label") or {}
-        else:
-            names = load_model_config(self.config).id2label
+        # Beside an adapter, config.json holds the adapter's labels.
+        names = model_json(folder, "config.json", self.config.model.revision).get("id2label") or {}
         return [names[index] for index in sorted(names, key=int)]
 
     def settings(self) -> Any:

@@ -10,8 +10,9 @@ from torch import Tensor
 from transformers import Trainer, TrainerCallback
 
 from hftrain.console import log
+from hftrain.engine import own_part
 from hftrain.errors import UserError
-from hftrain.methods.shards import drop_gathered, load_parts, own_part, save_parts
+from hftrain.methods.shards import drop_gathered, load_parts, save_parts
 
 _STATE = "ema_state"
 

@@ -50,8 +50,6 @@ class PromptEncoder(AnswerEncoder):
 @dataclass
 class GrpoArguments(TrlDefaults, trl.GRPOConfig):
     def __post_init__(self) -> None:
-        # train_batch_size counts prompts, and TRL counts completions.
-        self.gradient_accumulation_steps *= self.num_generations
         group = self.num_generations_eval or self.num_generations
         while self.per_device_eval_batch_size * world_size() % max(group, 1):
             self.per_device_eval_batch_size += 1
@@ -91,7 +89,12 @@ class Reward:
                 f"{self.key}: {error}. Set it there, or use one of: {', '.join(sorted(offered))}."
             ) from None
         result = self.function(**given)
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        if not hasattr(result, "__len__") or len(result) != len(example):
+            raise UserError(
+                f"{self.key} must return a list with one number for each of its {len(example)} completions."
+            )
+        return result
 
 
 class _Prompt(str):
@@ -111,7 +114,9 @@ class GrpoTrainer(TrlMethod, trl.GRPOTrainer):
                 "trainer.rewards.answer._target_=hftrain.methods.rewards.final_number. See docs/methods.md."
             )
         for name, entry in rewards.items():
-            Reward(name, entry)
+            reward = Reward(name, entry)
+            if entry["_target_"].startswith("hftrain."):  # These are safe to try, which checks their arguments.
+                reward([], completions=[])
         if config.args.get("sync_ref_model") and config.peft.name != "none":
             raise UserError("args.sync_ref_model needs peft=none: an adapter has no reference weights to move.")
 

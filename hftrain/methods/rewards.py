@@ -13,6 +13,8 @@ def exact_match(completions: list[str], reference: list[str | None]) -> list[flo
 
 def final_number(completions: list[str], reference: list[str | None]) -> list[float]:
     """1 if the last numbers in the completion and in the reference answer have the same value."""
+    if reference and all(scores.last_number(answer) is None for answer in _required(reference)):
+        raise UserError("final_number found no number in the answers. Name their column with data.columns.completion=.")
     return list(map(scores.final_number, completions, _required(reference)))
 
 

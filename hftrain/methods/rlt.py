@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import peft
 import pyarrow as pa
 import torch
 from pydantic import NonNegativeFloat
@@ -21,7 +20,7 @@ from hftrain.methods.grpo import GrpoArguments, GrpoTrainer, PromptEncoder
 from hftrain.methods.padding import pad, pad_inputs
 from hftrain.methods.rlt_layout import TEACHER_SYSTEM, Layouts, cut_explanation, question_and_solution
 from hftrain.methods.with_trl import prepare_frozen
-from hftrain.models.load import load_trained
+from hftrain.models.load import load_trained, merged
 
 _LIMIT = 100_000
 
@@ -88,7 +87,7 @@ def load_student(config: Config, dtype: torch.dtype) -> Any:
     student = load_trained(
         config.trainer.options["student"], trust_remote_code=config.model.trust_remote_code, dtype=dtype
     )
-    return student.merge_and_unload() if isinstance(student, peft.PeftModel) else student
+    return merged(student)
 
 
 @dataclass

@@ -4,7 +4,6 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import peft
 import torch
 
 from hftrain.config.schema import Config
@@ -15,7 +14,7 @@ from hftrain.errors import UserError
 from hftrain.evaluation.generate import generate
 from hftrain.methods.rlt import RltArguments, StudentReward, load_student
 from hftrain.methods.rlt_layout import STUDENT_SYSTEM, cut_explanation, student_answer, with_system
-from hftrain.models.load import context_length, load_trained
+from hftrain.models.load import context_length, load_trained, merged
 from hftrain.result import RunResult
 
 _QUESTIONS_AT_ONCE = 32
@@ -58,7 +57,7 @@ def _best_rows(config: Config, result: RunResult, candidates: int, batch_size: i
     on_gpu = torch.cuda.is_available() and not config.args.get("use_cpu")
     dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported() else torch.float32
     teacher = load_trained(str(result.model_dir), trust_remote_code=config.model.trust_remote_code, dtype=dtype)
-    teacher = teacher.merge_and_unload() if isinstance(teacher, peft.PeftModel) else teacher
+    teacher = merged(teacher)
     student = load_student(config, dtype)
     for model in (teacher, student):
         add_fused_lm_head(model.to("cuda" if on_gpu else "cpu"), temperature=temperature)

@@ -9,12 +9,6 @@ from torch import Tensor, nn
 from hftrain.errors import UserError
 
 
-def own_part(parameter: Any) -> Tensor:
-    """ZeRO-3 and FSDP keep it beside the parameter."""
-    part = getattr(parameter, "ds_tensor", parameter).detach()
-    return part.to_local() if hasattr(part, "to_local") else part
-
-
 def drop_gathered(model: nn.Module) -> None:
     """Let go of whole weights that were gathered from the parts, so that the next pass reads the parts again."""
     for module in model.modules():

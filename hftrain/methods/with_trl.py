@@ -8,8 +8,9 @@ import peft
 from transformers import TrainerCallback
 
 from hftrain.config.schema import Config
+from hftrain.engine import engine_name, own_part, world_size
 from hftrain.errors import UserError, missing_extra
-from hftrain.methods.shards import drop_gathered, load_parts, own_part, save_parts
+from hftrain.methods.shards import drop_gathered, load_parts, save_parts
 from hftrain.models.load import weights_source
 
 try:
@@ -50,6 +51,17 @@ class TrlMethod:
     def check_config(cls, config: Config) -> None:
         for name in sorted(config.args.keys() & _REPLACED_ARGS.keys()):
             raise UserError(f"args.{name} is not supported; use {_REPLACED_ARGS[name]}.")
+        if (
+            config.peft.options.get("init_lora_weights", True) not in (True, "gaussian")
+            and config.method.name != "reward"
+        ):
+            raise UserError("peft.init_lora_weights would make the start differ from the reference model. Remove it.")
+        # TRL names its cache after weights that ZeRO-3 has emptied, and KTO's is written by one rank only.
+        unsafe = engine_name() == "deepspeed" or (config.method.name == "kto" and world_size() > 1)
+        if config.args.get("precompute_ref_log_probs") and unsafe:
+            raise UserError(
+                f"args.precompute_ref_log_probs is not safe for this method under {engine_name()}. Remove it."
+            )
 
     def __init__(self, *, run_config: Config, model: Any, **kwargs: Any) -> None:
         self.run_config = run_config
@@ -99,6 +111,9 @@ def set_reference_adapter(model: Any, config: Config) -> None:
         model.delete_adapter("ref")
     if adapter := config.model.name and weights_source(config.model.name, config.model.revision)[2]:
         model.load_adapter(adapter, "ref", revision=config.model.revision)
+        for name, module in model.named_modules():  # TRL runs its reference in training mode.
+            if name.endswith("lora_dropout.ref"):
+                module.p = 0.0
     model.set_adapter("default")
 
 

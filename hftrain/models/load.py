@@ -12,14 +12,7 @@ import transformers
 from hftrain.config.schema import Config
 from hftrain.console import console, is_main_process
 from hftrain.errors import UserError, did_you_mean
-from hftrain.models.source import CONFIG_CHANGES, adapter_config, model_json, resolve_model
-
-# For each kind of model: its Auto class, its PEFT task, and how to describe it.
-KINDS = {
-    "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM", "a causal language model, such as SmolLM2, Llama or GPT-2"),
-    "masked_lm": ("AutoModelForMaskedLM", None, "a masked language model, such as BERT or RoBERTa"),
-    "sequence_classification": ("AutoModelForSequenceClassification", "SEQ_CLS", "a text encoder or decoder"),
-}
+from hftrain.models.source import CONFIG_CHANGES, KINDS, adapter_config, model_json, resolve_model
 
 
 def auto_class(kind: str) -> Any:
@@ -66,8 +59,9 @@ def load_model_config(config: Config) -> Any:
         model_config, "auto_map", {}
     )
     # BERT and its kin load as causal models too, but see the tokens that they are asked to predict.
-    is_encoder = type(model_config) in auto_class("masked_lm")._model_mapping
-    if not known or (kind == "causal_lm" and is_encoder and not getattr(model_config, "is_decoder", False)):
+    if not known or (
+        kind == "causal_lm" and is_encoder(model_config) and not getattr(model_config, "is_decoder", False)
+    ):
         raise UserError(
             f"method={config.method.name} needs {KINDS[kind][2]}, but {settings.name} is a "
             f"{model_config.model_type} model. Change model.name or method."
@@ -102,7 +96,13 @@ def context_length(config: Config) -> int | None:
     if config.model.target:
         return None
     text_config = load_model_config(config).get_text_config()
-    return getattr(text_config, "max_position_embeddings", None)
+    positions = getattr(text_config, "max_position_embeddings", None)
+    # RoBERTa and its kin count positions from two, so 514 embeddings are for 512 tokens.
+    return positions - 2 if positions and positions % 8 == 2 and is_encoder(text_config) else positions
+
+
+def is_encoder(model_config: Any) -> bool:
+    return type(model_config) in auto_class("masked_lm")._model_mapping
 
 
 def load_weights(name: str, kind: str, revision: str | None = None, trainable: bool = False, **options: Any) -> Any:
@@ -166,6 +166,15 @@ def load_trained(
             saved = _saved_config(name, revision, trust_remote_code)
     options = {"config": saved, "dtype": dtype or torch.float32, "trust_remote_code": trust_remote_code}
     return load_weights(name, kind, revision, **options).eval()
+
+
+def merged(model: Any) -> Any:
+    """The model with its adapter, if it has one, merged into its weights."""
+    if not hasattr(model, "merge_and_unload"):
+        return model
+    if any(hasattr(parameter, "ds_tensor") for parameter in model.parameters()):
+        raise UserError("ZeRO-3 cannot merge an adapter. Run 'hftrain export RUN FOLDER' first, and name that folder.")
+    return model.merge_and_unload()
 
 
 def embedding_rows(model: Any) -> int:

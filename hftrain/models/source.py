@@ -1,5 +1,6 @@
 """What `model.name` refers to."""
 
+import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,12 @@ from hftrain.errors import UserError
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_CHANGES = "config_changes.json"
 """Beside an adapter: the `model.config` settings that its base model had in training."""
+# For each kind of model: its Auto class, its PEFT task, and how to describe it.
+KINDS = {
+    "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM", "a causal language model, such as SmolLM2, Llama or GPT-2"),
+    "masked_lm": ("AutoModelForMaskedLM", None, "a masked language model, such as BERT or RoBERTa"),
+    "sequence_classification": ("AutoModelForSequenceClassification", "SEQ_CLS", "a text encoder or decoder"),
+}
 
 
 def resolve_model(name: str) -> str:
@@ -34,11 +41,32 @@ def adapter_config(name: str, revision: str | None = None) -> dict[str, Any]:
 
 
 def model_json(name: str, file_name: str, revision: str | None = None) -> dict[str, Any]:
-    """A JSON file of a model in a folder or on the Hub; empty if it has none."""
+    return json.loads(model_file(name, file_name, revision) or "{}")
+
+
+def model_file(name: str, file_name: str, revision: str | None = None) -> bytes:
+    """A small file of a model in a folder or on the Hub; empty if it has none."""
     file: Path | str | None = Path(name, file_name)
     if not Path(name).is_dir():
         from transformers.utils import cached_file
 
         optional = {f"_raise_exceptions_for_{case}": False for case in ("missing_entries", "connection_errors")}
         file = cached_file(name, file_name, revision=revision, **optional)
-    return json.loads(Path(file).read_bytes()) if file and Path(file).is_file() else {}
+    return Path(file).read_bytes() if file and Path(file).is_file() else b""
+
+
+def weights_identity(name: str, revision: str | None = None) -> str:
+    """Changes when the weights do: a Hub commit, or a digest of samples from a folder's weight files."""
+    name = resolve_model(name)
+    if not Path(name).is_dir():
+        from huggingface_hub import try_to_load_from_cache
+
+        found = (try_to_load_from_cache(name, file, revision=revision) for file in ("config.json", ADAPTER_CONFIG))
+        return next((Path(file).parent.name for file in found if isinstance(file, str)), "")
+    digest = hashlib.sha256()
+    for path in sorted([*Path(name).glob("*.safetensors"), *Path(name).glob("*model*.bin")]):
+        with path.open("rb") as file:
+            for part in range(64):
+                file.seek(path.stat().st_size * part // 64)
+                digest.update(file.read(4096))
+    return digest.hexdigest()[:16]

@@ -14,8 +14,8 @@ import transformers
 from hftrain.config.schema import Config
 from hftrain.engine import engine_name
 from hftrain.errors import UserError, did_you_mean, missing_extra
-from hftrain.models.load import KINDS, grow_embeddings, head_modules, load_weights
-from hftrain.models.source import resolve_model
+from hftrain.models.load import grow_embeddings, head_modules, load_weights, merged
+from hftrain.models.source import KINDS, resolve_model
 
 
 def weight_dtype(config: Config, args: Any) -> torch.dtype:
@@ -51,7 +51,7 @@ def load_trainable(
     name = str(Path(name).absolute()) if Path(name).is_dir() else name
     model = load_weights(name, config.method.model, None if weights_from else settings.revision, True, **options)
     if isinstance(model, peft.PeftModel) and config.peft.name == "none":
-        model = model.merge_and_unload().requires_grad_(True)
+        model = merged(model).requires_grad_(True)
     if isinstance(model, peft.PeftModel):  # It is trained further, so the result needs only the original base model.
         _check_continuable(model.peft_config["default"], config, new_token_ids)
     else:

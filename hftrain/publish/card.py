@@ -66,6 +66,8 @@ def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) ->
     subject = "A LoRA adapter for " if is_adapter else "A fine-tuned "
     subject = f"The weights of {as_text(config.model.target)}" if config.model.target else subject + shown_base
     state, results = read_state(run_dir), training_results(folder, run_dir, step)
+    if state.get("final_checkpoint") == f"checkpoint-{step}":
+        results = evaluation_results(run_dir, with_samples=False) or results
     body = _BODY.format(
         title=as_text((config.hub.repo or "").rpartition("/")[2] or run_dir.resolve().name),
         summary=f"{subject}, trained with hftrain (method: {as_text(config.method.name)}).",

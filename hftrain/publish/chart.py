@@ -12,9 +12,7 @@ MAX_POINTS = 1000
 MAX_LABEL = 80
 
 
-def line_chart(
-    series: Mapping[str, Sequence[Point]], title: str, marks: Sequence[float] = (), x_label: str = "step"
-) -> str:
+def line_chart(series: Mapping[str, Sequence[Point]], title: str, marks: Sequence[float] = ()) -> str:
     """One line for each label, and a dashed vertical line at each mark. Points that are not finite are left out."""
     lines = {label: [p for p in points if all(map(math.isfinite, p))] for label, points in series.items()}
     lines = {label: _thin(points) for label, points in lines.items() if points}
@@ -33,7 +31,7 @@ def line_chart(
         parts.append(f'<path d="M{LEFT} {down(y)}H{RIGHT}" stroke="#e4e4e4"/>')
         parts.append(f'<text x="{LEFT - 8}" y="{down(y) + 4:g}" text-anchor="end">{_number(y)}</text>')
     parts += [f'<text x="{across(x)}" y="{BOTTOM + 18}" text-anchor="middle">{_number(x)}</text>' for x in x_ticks]
-    parts.append(f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 34}" text-anchor="middle">{_text(x_label)}</text>')
+    parts.append(f'<text x="{(LEFT + RIGHT) // 2}" y="{BOTTOM + 34}" text-anchor="middle">step</text>')
     for mark in marks:
         if x_ticks[0] <= mark <= x_ticks[-1]:
             parts.append(f'<path d="M{across(mark)} {TOP}V{BOTTOM}" stroke="#888" stroke-dasharray="4 4"/>')

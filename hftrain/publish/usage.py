@@ -4,14 +4,9 @@ import json
 from pathlib import Path
 
 from hftrain.config.schema import Config
+from hftrain.models.source import KINDS
 from hftrain.publish.files import TOKENIZER_FILES, matching, read_json
 from hftrain.publish.privacy import scrub
-
-AUTO_CLASSES = {
-    "causal_lm": "AutoModelForCausalLM",
-    "sequence_classification": "AutoModelForSequenceClassification",
-    "masked_lm": "AutoModelForMaskedLM",
-}
 
 _GENERATE = """\
 output = model.generate(**inputs, max_new_tokens=256)
@@ -46,7 +41,7 @@ def snippet(folder: Path, name: str, config: Config) -> str:
     """Code for the model in `folder`, which its user reaches as `name`."""
     if config.model.target:
         return _for_own_module(folder, name, config)
-    auto_class = AUTO_CLASSES[config.method.model]
+    auto_class = KINDS[config.method.model][0]
     trust = ", trust_remote_code=True" if config.model.trust_remote_code else ""
     classes, imports, lines = {auto_class}, [], [name_line(name)]
     if has_tokenizer := bool(matching(folder, TOKENIZER_FILES)):

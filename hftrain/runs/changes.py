@@ -8,17 +8,24 @@ from hftrain.config.identity import defining_settings, flatten
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError
+from hftrain.models.source import weights_identity
 from hftrain.runs.checkpoints import layout
 from hftrain.runs.secrets import redact
 
 CONTENT = "data (content)"
+WEIGHTS = "model (content)"
 # The checkpoint's weights or optimizer state would overrule these, or would not fit.
 _FIXED = ("method.", "peft.", "model.name", "model.revision", "model._target_", "model.new_tokens")
 _NOT_FIXED = ("peft.lora_dropout", "peft.lora_alpha")
 
 
 def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
-    return flatten(redact(defining_settings(config))) | {CONTENT: data_fingerprint}
+    settings = flatten(redact(defining_settings(config))) | {CONTENT: data_fingerprint}
+    name = None if config.model.target else config.model.name
+    # Any commit changes a Hub model's identity, so it counts only under an adapter, whose checkpoints lack the base.
+    if name and (config.peft.name != "none" or Path(name).expanduser().is_dir()):
+        settings[WEIGHTS] = weights_identity(name, config.model.revision)
+    return settings
 
 
 def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, source: Path) -> bool:
@@ -27,6 +34,10 @@ def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, s
     defaults = settings_of(Config.model_validate({}), "")  # A key that a later release added was at its default before.
     pairs = {key: (old.get(key, defaults.get(key)), new.get(key, defaults.get(key))) for key in sorted(old | new)}
     changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    if not (old.get(WEIGHTS) and new.get(WEIGHTS)):
+        changed.pop(WEIGHTS, None)
+    elif WEIGHTS not in changed:  # The same weights may move, or be pinned to their commit.
+        changed = {key: pair for key, pair in changed.items() if key not in ("model.name", "model.revision")}
     if CONTENT not in changed:  # The same examples may move to other files.
         changed = {
             key: (was, now)
@@ -36,7 +47,7 @@ def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, s
     if not changed:
         return False
     table = "".join(f"\n  {key}: {json.dumps(was)} -> {json.dumps(now)}" for key, (was, now) in changed.items())
-    if fixed := [key for key, (was, now) in changed.items() if _is_fixed(key, was, now)]:
+    if fixed := [key for key in changed if _is_fixed(key, config)]:
         raise UserError(
             f"{source} was trained with other settings:{table}\nIts saved state cannot take a new {fixed[0]}, even "
             "with accept_changes=true. Restore the setting, or choose a new output_dir."
@@ -58,9 +69,9 @@ def _without_text(value: Any) -> Any:
     return None if isinstance(value, str) else value
 
 
-def _is_fixed(key: str, was: Any, now: Any) -> bool:
-    if key == "model.name" and was and now and Path(was).name == Path(now).name:
-        return False  # The same model in another place.
+def _is_fixed(key: str, config: Config) -> bool:
+    if key == WEIGHTS:  # An adapter can move to other base weights, but a full checkpoint replaces them.
+        return config.peft.name == "none"
     return key == "args.optim" or (key.startswith(_FIXED) and key not in _NOT_FIXED)
 
 

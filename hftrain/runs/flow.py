@@ -4,26 +4,26 @@ Everything that belongs to a step happens once, in that order, before the next s
 holds all that its step did, and is never written to again.
 """
 
+import hashlib
 import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
 from hftrain.config.runs import seconds
 from hftrain.config.schema import Config
-from hftrain.errors import HftrainError, Interrupted
+from hftrain.console import log
+from hftrain.engine import own_part
+from hftrain.errors import Diverged, Interrupted
 from hftrain.runs import checkpoints, ranks
 from hftrain.runs.folder import STOP_FILE
 from hftrain.runs.start import Start
 from hftrain.runs.stop import Stop
-
-
-class Diverged(HftrainError):
-    """The loss or the weights are no longer finite. Another try would end the same way."""
 
 
 class StepFlow(DefaultFlowCallback):
@@ -59,7 +59,11 @@ class Checkpointing(TrainerCallback):
         metric = trainer.args.metric_for_best_model
         self.metric = metric and f"eval_{metric.removeprefix('eval_')}"
         best = start.facts.get("best")
-        self.best: dict[str, Any] | None = best if best and best["metric"] == self.metric else None
+        self.basis = _basis_of_scores(trainer) if self.metric else None
+        comparable = best and (best["metric"], best.get("basis", self.basis)) == (self.metric, self.basis)
+        self.best: dict[str, Any] | None = best if comparable else None
+        if best and self.metric and not comparable:
+            log.warning("The evaluation has changed, so the search for the best checkpoint starts again.")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step, every = state.global_step, self.config.checkpoints.every
@@ -107,7 +111,9 @@ class Checkpointing(TrainerCallback):
             sign = 1 if args.greater_is_better else -1
             if self.best is None or sign * value > sign * self.best["value"]:
                 self.best = {"metric": self.metric, "value": float(value), "checkpoint": f"checkpoint-{step}"}
+                self.best["basis"] = self.basis
                 control.should_save = True
+        control.should_save |= self._was_signalled(args)
         self._close_if_last(args, state, control)
 
     def on_save(self, args: Any, state: Any, control: Any, model: torch.nn.Module, **kwargs: Any) -> None:
@@ -129,11 +135,17 @@ class Checkpointing(TrainerCallback):
         }
         ranks.from_main(lambda: self.seal(checkpoint, facts))
         self.saved_step, self.saved_at = step, time.monotonic()
-        if self.stop_reason and not control.should_training_stop:
+        if self._was_signalled(args) and not control.should_training_stop:
             raise Interrupted(
                 f"Stopped by {self.stop_reason} at step {step} of {state.max_steps}, and saved {checkpoint}. "
                 "The same command continues the run."
             )
+
+    def _was_signalled(self, args: Any) -> bool:
+        """A signal that came during an evaluation or a save must not wait for another step."""
+        if ranks.total([bool(self.stop.reason)], args.device)[0]:
+            self.stop_reason = self.stop_reason or self.stop.reason or "a signal to another process"
+        return bool(self.stop_reason)
 
     def _diverged(self, problem: str) -> Diverged:
         kept = f" The checkpoint of step {self.saved_step} is untouched." if self.saved_step else ""
@@ -143,11 +155,16 @@ class Checkpointing(TrainerCallback):
         )
 
 
+def _basis_of_scores(trainer: Trainer) -> str:
+    """Changes when earlier scores stop being comparable: with the direction, or a sample of the eval data."""
+    parts = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
+    samples = [
+        (len(part), part.data.slice(0, 32).to_pydict().get("input_ids"))
+        for part in parts
+        if isinstance(part, datasets.Dataset)
+    ]
+    return hashlib.sha256(repr([trainer.args.greater_is_better, samples]).encode()).hexdigest()[:16]
+
+
 def _is_finite(model: torch.nn.Module) -> bool:
-    """Whether this rank's part of the trained weights is. ZeRO-3 and FSDP keep that part beside the parameter."""
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            part: Any = getattr(parameter, "ds_tensor", parameter)
-            if not torch.isfinite(part.to_local() if hasattr(part, "to_local") else part).all():
-                return False
-    return True
+    return all(own_part(parameter).isfinite().all() for parameter in model.parameters() if parameter.requires_grad)

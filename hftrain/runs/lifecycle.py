@@ -14,6 +14,7 @@ from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.engine import engine_name
 from hftrain.errors import UserError
+from hftrain.models.source import weights_identity
 from hftrain.runs import checkpoints, ranks
 from hftrain.runs import folder as files
 from hftrain.runs.changes import settings_of
@@ -22,8 +23,9 @@ from hftrain.runs.metrics import MetricsLog, summarize
 from hftrain.runs.progress import ProgressReport
 from hftrain.runs.record import Record, environment, first_state, keep_as, logging_to, now, write_config
 from hftrain.runs.restore import Restore
+from hftrain.runs.scores import EVALUATION
 from hftrain.runs.secrets import redact
-from hftrain.runs.start import Start, final_checkpoint, length_of, past_the_end, plan_start
+from hftrain.runs.start import Start, final_checkpoint, length_of, no_step_left, past_the_end, plan_start
 from hftrain.runs.stop import Stop, stop_signals
 from hftrain.runs.tracking import tracking
 
@@ -51,7 +53,8 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
             return start, record.state
 
         with stop.timing(at_once=False):  # From here on, every outcome is recorded.
-            start, state = ranks.from_main(take_folder)
+            with _unless_stopped(stop):
+                start, state = ranks.from_main(take_folder)
             run = Run(config, start, Record(folder, state), stop, data_fingerprint)
             with run.record.outcome(stop), stop.timing(at_once=True):
                 stop.check()
@@ -59,6 +62,16 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
                     log.info("%s has finished training, at step %d.", folder, start.step)
                     run.end_training(start.facts)
                 yield run
+
+
+@contextlib.contextmanager
+def _unless_stopped(stop: Stop) -> Iterator[None]:
+    """A collective fails when another rank got the signal a moment earlier, and has left."""
+    try:
+        yield
+    except RuntimeError:
+        stop.check()
+        raise
 
 
 def _check_saving(config: Config, args: Any) -> None:
@@ -102,6 +115,7 @@ class Run:
             "settings": settings_of(config, data_fingerprint),
             "length": length_of(config),
             "base_weights": start.base_weights,
+            "base_identity": start.base_weights and weights_identity(start.base_weights),
         }
 
     @property
@@ -121,11 +135,8 @@ class Run:
         resume_from = self._start.checkpoint and str(self._start.checkpoint)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._stop.timing(at_once=False))
-            try:
+            with _unless_stopped(self._stop):
                 ranks.wait_for_all(trainer.args.device)
-            except RuntimeError:
-                self._stop.check()  # Another rank got the signal a moment earlier, and has left.
-                raise
             self._attach(trainer, stack)
             stack.callback(self._discard_unfinished_save)
             try:
@@ -165,13 +176,17 @@ class Run:
         start = self._start
         if start.step > state.max_steps:
             raise UserError(past_the_end(start.checkpoint, start.step, state.max_steps))
+        if start.checkpoint and start.step == state.max_steps and start.settings_changed:
+            raise UserError(no_step_left(start.checkpoint))
         if is_main_process():
             rows = files.read_metrics(start.checkpoint.parent) if start.checkpoint else []
             files.write_metrics(self.folder, [row for row in rows if row["step"] <= start.step])
         if start.checkpoint and start.step == state.max_steps:
             if is_main_process() and start.checkpoint.parent != self.folder:
                 copy = shutil.copytree(start.checkpoint, self.folder / ".copying", dirs_exist_ok=True)
-                self._seal(copy.rename(self.folder / f"checkpoint-{start.step}"), {"step": start.step, "last": True})
+                checkpoints.sync_files(copy)
+                facts = {"step": start.step, "last": True, "best": start.facts.get("best")}
+                self._seal(copy.rename(self.folder / f"checkpoint-{start.step}"), facts)
             raise _NothingToTrain
         if start.checkpoint:
             log.info("Resuming from %s, at step %d of %d.", start.checkpoint, start.step, state.max_steps)
@@ -189,7 +204,7 @@ class Run:
     def _retire_results(self) -> None:
         """The export and its scores describe other weights from now on, so they move to names with their step."""
         step = Path(self.record.state.get("final_checkpoint") or "checkpoint-0").name.rpartition("-")[2]
-        for path in (self.folder / "final", self.folder / "evaluation.json"):
+        for path in (self.folder / "final", self.folder / EVALUATION):
             if is_main_process() and path.exists():
                 log.info("The earlier %s is now %s.", path.name, keep_as(path, f"{path.stem}-{step}{path.suffix}"))
         self.record.state["done"] = {}
@@ -239,8 +254,11 @@ class Run:
                 self._retire_results()
             if not (self.folder / "final").is_dir():
                 self.record.state["done"].pop("export", None)
-            if self.config.args.get("load_best_model_at_end") and (best := facts.get("best")):
-                log.info("The best checkpoint is %s, with %s %.4f.", final, best["metric"], best["value"])
+            if self.config.args.get("load_best_model_at_end"):
+                if best := facts.get("best"):
+                    log.info("The best checkpoint is %s, with %s %.4f.", final, best["metric"], best["value"])
+                else:
+                    log.warning("No best checkpoint was kept while this run trained, so the last one is its result.")
             self.record.update(
                 step=facts["step"],
                 checkpoint_step=facts["step"],

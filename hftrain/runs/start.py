@@ -10,6 +10,7 @@ from hftrain.config.identity import LENGTH_ARGS
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError
+from hftrain.models.source import weights_identity
 from hftrain.runs import checkpoints
 from hftrain.runs.changes import check_devices, check_settings
 from hftrain.runs.folder import is_run, read_metrics, read_state
@@ -24,6 +25,7 @@ class Start:
     needs_training: bool = True
     reschedule: bool = False
     """The optimizer's saved settings are out of date, because the config or the run's length changed."""
+    settings_changed: bool = False
     weights_from: Path | None = None
     base_weights: str | None = None
     """Full weights from `resume_mode=weights` under a new adapter. No checkpoint holds them."""
@@ -51,6 +53,8 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
         raise UserError(
             f"{folder} already holds a run, and resume=never. Choose a new output_dir, or continue it with resume=auto."
         )
+    if config.resume_from and (state.get("trained") or checkpoints.newest_whole(folder)):
+        log.info("resume_from is not used, because %s has a checkpoint of its own.", folder)
     if _is_trained(config, state) and not check_settings(
         state["trained"]["settings"], config, data_fingerprint, folder
     ):
@@ -65,6 +69,8 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
         for path in newer
         if state and checkpoints.step_of(path) > promised and not (path / checkpoints.SEAL).exists()
     ]
+    if len(unfinished) > 1 or not state.get("starts"):  # A kill leaves at most one, so these came from elsewhere.
+        unfinished = []
     if not whole and (promised or newer != unfinished):
         problems = "".join(f"\n  {path.name}: {checkpoints.why_broken(path)}" for path in newer)
         raise UserError(
@@ -76,8 +82,6 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
     if whole:
         start = _continue(whole, config, data_fingerprint, devices)
         start.run_id = run_id or start.run_id
-        if config.resume_from:
-            log.info("resume_from is not used, because %s has a checkpoint of its own.", folder)
     elif config.resume_from and config.resume_mode == "weights":
         weights = _find_weights(config.resume_from)
         is_base = config.peft.name != "none" and not (weights / "adapter_config.json").exists()
@@ -134,20 +138,22 @@ def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: 
     start = Start(facts.get("run_id") or _new_id(), checkpoint, facts, base_weights=facts.get("base_weights"))
     if 0 < config.args.get("max_steps", 0) < start.step:
         raise UserError(past_the_end(checkpoint, start.step, config.args["max_steps"]))
+    start.settings_changed = changed and "settings" in facts
     start.reschedule = changed or facts["length"] != length_of(config)
     is_own = checkpoint.parent == Path(config.output_dir)
     start.needs_training = not (is_own and facts.get("last") and facts["length"] == length_of(config))
     if start.needs_training:
         check_devices(checkpoint, devices)
     elif changed:
-        raise UserError(
-            f"{checkpoint.parent} has finished training, so the new settings would apply to no step. Raise "
-            "args.max_steps or args.num_train_epochs too, or choose a new output_dir."
-        )
+        raise UserError(no_step_left(checkpoint))
     if start.base_weights:
         start.weights_from = Path(start.base_weights)
-        if not checkpoints.has_weights(start.weights_from):
-            raise UserError(f"The adapter in {checkpoint} was trained on {start.base_weights}. Restore that folder.")
+        there = checkpoints.has_weights(start.weights_from) and weights_identity(start.base_weights)
+        if not there or there != facts.get("base_identity", there):
+            raise UserError(
+                f"The adapter in {checkpoint} was trained on {start.base_weights}, which is gone or has other weights "
+                "now. Restore that folder."
+            )
     if best := facts.get("best"):
         path = checkpoint.parent / best["checkpoint"]
         facts["best"] = best if is_own else best | {"checkpoint": str(path.absolute())}
@@ -155,6 +161,14 @@ def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: 
             facts["best"] = None
             log.warning("The best checkpoint so far, %s, is gone or broken. The search starts again.", path)
     return start
+
+
+def no_step_left(checkpoint: Path) -> str:
+    return (
+        f"{checkpoint.parent} has finished training, so the new settings would apply to no step. Raise args.max_steps "
+        f"or args.num_train_epochs too, or train again from its weights: resume_from={checkpoint} resume_mode=weights "
+        "output_dir=NEW_FOLDER"
+    )
 
 
 def past_the_end(checkpoint: Path | None, step: int, max_steps: int) -> str:

@@ -25,7 +25,7 @@ import hftrain, transformers
 class NearTheLimit(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         if state.global_step == 1 and state.is_world_process_zero:
-            subprocess.run(["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]], check=True)
+            subprocess.run(["scancel", "--signal=USR1", os.environ["SLURM_JOB_ID"]])  # The signal may hit scancel too.
             time.sleep(2)
 
 def hook():

@@ -7,6 +7,7 @@ import sys
 
 import pytest
 import torch
+import transformers
 
 import hftrain
 from hftrain.commands import inspect
@@ -17,7 +18,7 @@ from hftrain.errors import UserError
 from hftrain.runs.folder import read_metrics, read_state
 from tests import tiny
 from tests.methods import cases
-from tests.processes import ROOT, free_port
+from tests.processes import ROOT, free_port, hftrain_cli
 
 SAMPLING = ("grpo", "rlt")
 
@@ -172,9 +173,13 @@ def test_a_missing_trl_names_the_extra(case, monkeypatch):
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (CONFIG_DIR / "recipe").glob("*.yaml")))
 def test_a_recipe_composes_and_names_real_things(recipe):
     from hftrain.arguments import build_arguments
+    from hftrain.build import _bind_trainer
+    from hftrain.models.trainable import lora_options
 
     config = load_config([f"recipe={recipe}", "model.name=org/model", "data.train=rows.jsonl"])
     build_arguments(config, splits_steps=False)
+    lora_options(config)
+    _bind_trainer(config)
     rewards = config.trainer.options.get("rewards", {}).values()
     targets = [hook.target for hook in config.hooks.values()] + [reward["_target_"] for reward in rewards]
     for target in (config.method.encoder, config.trainer.target, *targets):
@@ -195,3 +200,23 @@ def test_the_example_of_a_method_of_ones_own(case, tmp_path, monkeypatch):
     expected, same, lower = (read_metrics(run.output_dir)[0]["loss"] for run in (plain, *runs))
     assert same == pytest.approx(expected, abs=1e-5)
     assert lower < expected / 2
+
+
+def test_long_texts_fit_an_encoder_that_counts_positions_from_two(case, tmp_path):
+    settings = {"auto_class": transformers.AutoModelForMaskedLM, "max_position_embeddings": 34, "pad_token_id": 1}
+    roberta = tiny.save_model(tmp_path / "roberta", "roberta", **settings)
+    data = tiny.write_jsonl(tmp_path / "long.jsonl", [{"text": "red " * 60, "label": label} for label in "abab"])
+    result = hftrain.train([*case("classify"), f"model.name={roberta}", f"data.train={data}", "data.eval=null"])
+    assert read_state(result.output_dir)["data"]["longest"] == 32
+
+
+def test_a_moving_average_and_a_reference_model_under_zero3(case, tmp_path):
+    pytest.importorskip("deepspeed")
+    from scripts.kill_test import ZERO3
+
+    (tmp_path / "zero3.json").write_text(json.dumps(ZERO3))
+    words = [*case("dpo"), "callbacks.ema._target_=hftrain.methods.ema.Ema", "args.learning_rate=1e-3"]
+    hftrain_cli(*words, f"args.deepspeed={tmp_path / 'zero3.json'}", engine="ddp")
+    alone = hftrain.train([*words, f"output_dir={tmp_path / 'alone'}"])
+    assert read_state(tmp_path / "run")["metrics"]["eval_loss"] == pytest.approx(alone.metrics["eval_loss"], abs=1e-4)
+    torch.testing.assert_close(cases.weights(tmp_path / "run/final"), cases.weights(alone.model_dir), rtol=0, atol=2e-4)

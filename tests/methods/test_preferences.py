@@ -6,6 +6,8 @@ import trl
 from torch.nn import functional
 
 import hftrain
+from hftrain.build import _initial_model, plan_job
+from hftrain.config.compose import load_config
 from hftrain.errors import UserError
 from hftrain.methods import rewards
 from hftrain.models.load import load_trained
@@ -102,6 +104,45 @@ def test_kto_and_grpo_start_at_their_reference(method, distance, peft, case, sft
     distances = [[row[distance] for row in read_metrics(run.output_dir) if "loss" in row] for run in (resumed, whole)]
     assert distances[0] == distances[1]
     assert abs(distances[0][0]) < 1e-6 and abs(distances[0][-1]) > 1e-3
+
+
+def test_the_reference_adapter_has_no_dropout(case, tmp_path):
+    sft = hftrain.train([*case("sft"), "peft=lora", "peft.lora_dropout=0.5", f"output_dir={tmp_path / 'sft'}"])
+    result = hftrain.train([*case("dpo"), f"model.name={sft.output_dir}", "peft=lora", "args.max_steps=1"])
+    assert read_metrics(result.output_dir)[0]["rewards/margins"] == pytest.approx(0, abs=1e-6)
+
+
+def test_loading_a_reference_leaves_each_ranks_randomness_alone(case):
+    job = plan_job(load_config(case("grpo")))
+    torch.manual_seed(123)
+    before = torch.get_rng_state()
+    _initial_model(job)
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_grpo_batch_settings_count_completions(case):
+    args = plan_job(load_config([*case("grpo"), "train_batch_size=4", "args.per_device_train_batch_size=8"])).args
+    assert (args.num_generations, args.gradient_accumulation_steps, args.generation_batch_size) == (4, 2, 16)
+
+
+def test_several_eval_sources_give_one_loss(case, tmp_path):
+    rows = cases.rows("dpo", 6)
+    files = [tiny.write_jsonl(tmp_path / f"{at}.jsonl", part) for at, part in enumerate((rows[:2], rows[2:]))]
+    assert hftrain.train([*case("dpo"), f"data.eval=[{files[0]},{files[1]}]"]).metrics["eval_loss"] < 0.69
+
+
+@pytest.mark.parametrize(
+    ("method", "words", "named"),
+    [
+        ("dpo", ["peft=lora", "peft.init_lora_weights=pissa"], "reference model"),
+        ("grpo", ["trainer.rewards.a._target_=hftrain.methods.rewards.regex"], "pattern"),
+        ("grpo", ["trainer.rewards.a._target_=hftrain.methods.rewards.final_number"], "no number"),
+        ("reward", ["hooks.a._target_=hftrain.hooks.lm_eval", "hooks.a.tasks=any"], "causal model"),
+    ],
+)
+def test_settings_that_would_give_a_meaningless_result_are_refused(method, words, named, case):
+    with pytest.raises(UserError, match=named):
+        hftrain.train([*case(method), *words])
 
 
 def test_a_moving_reference_is_resumed(case, broken_and_whole):

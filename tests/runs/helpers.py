@@ -37,6 +37,10 @@ class At(TrainerCallback):
         elif self.do == "crash":
             raise RuntimeError("the machine caught fire")
 
+    def on_evaluate(self, args, state, control, **kwargs):
+        if self.do == "signal_in_evaluation" and state.global_step == self.step:
+            os.kill(os.getpid(), signal.SIGTERM)
+
     def on_save(self, args, state, control, **kwargs):
         if self.do == "full_disk" and state.global_step == self.step:
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -77,8 +77,9 @@ def signal_the_launcher(engine, number, job, out):
     with out.with_suffix(".log").open("w") as output:
         launcher = subprocess.Popen(command, stdout=output, stderr=output, cwd=processes.ROOT)
     try:
+        deadline = time.monotonic() + 600
         while not read_metrics(out):
-            assert launcher.poll() is None, out.with_suffix(".log").read_text()
+            assert launcher.poll() is None and time.monotonic() < deadline, out.with_suffix(".log").read_text()
             time.sleep(0.05)
         workers = psutil.Process(launcher.pid).children(recursive=True)
         launcher.send_signal(number)
