@@ -202,7 +202,9 @@ def test_other_kinds_of_model_load_from_their_card(kind, labels, adapter, tmp_pa
     model.save_pretrained(run / "checkpoint-1")
     tokenizer.save_pretrained(run / "checkpoint-1")
     args = transformers.TrainingArguments(str(run), use_cpu=True)
-    SaveModelSettings().on_save(args, transformers.TrainerState(global_step=1), None, model=model)
+    SaveModelSettings(Config(model={"name": str(base)}).model).on_save(
+        args, transformers.TrainerState(global_step=1), None, model=model
+    )
     (run / "run.json").write_text(json.dumps({"format_version": 1}))
 
     export_final(run / "checkpoint-1", run, Config(method={"model": kind}, model={"name": str(base)}))
