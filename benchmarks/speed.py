@@ -89,7 +89,8 @@ def compare(
     for contender in ["hftrain", *peers] * options.rounds:
         python = options.llamafactory if contender.startswith("llamafactory") else sys.executable
         result = {"workload": data.stem, "tuning": tuning, "batch": options.batch, "contender": contender}
-        if not (measured := run(python, job | {"contender": contender})):
+        model = float32_copy(options.model, scratch) if python != sys.executable and not ON_GPU else options.model
+        if not (measured := run(python, job | {"contender": contender, "model": model})):
             continue  # A large micro-batch may not fit.
         result |= measured
         result["share_of_rate"] = needed / result["step"] / rate
@@ -121,6 +122,13 @@ def run(python: str, job: dict[str, Any]) -> dict[str, Any]:
             return json.loads(result.read_text())
         print(f"{job['contender']} failed:\n{done.stderr[-2000:]}", file=sys.stderr)
         return {} if job["contender"] not in ("hftrain", "estimate") else sys.exit(1)
+
+
+def float32_copy(name: str, scratch: Path) -> str:
+    """LLaMA-Factory keeps a model's saved type, and bf16 is very slow on a CPU that lacks it."""
+    transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).save_pretrained(scratch / "float32")
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(scratch / "float32")
+    return str(scratch / "float32")
 
 
 def full_length_text(options: argparse.Namespace, path: Path) -> Path:

@@ -21,6 +21,16 @@ def skip_deepspeed_shared_memory_op() -> None:
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 
+def keep_head_gathered(model: Any) -> None:
+    """TRL reads the head's weight outside the head's own call, so ZeRO-3 would not have it whole in backward."""
+    head = model.get_output_embeddings()
+    for parameter in head.parameters() if head is not None else ():
+        if hasattr(parameter, "ds_tensor"):
+            from deepspeed.runtime.zero import register_external_parameter
+
+            register_external_parameter(model, parameter)
+
+
 @contextmanager
 def lora_in_place(model: nn.Module) -> Iterator[None]:
     """Add each plain LoRA update into its layer's output, where PEFT makes three more tensors of that size.

@@ -26,8 +26,8 @@ def commands_in(text):
 
 def code_in(page):
     """Fenced blocks, and blocks indented after a blank line."""
-    blocks = re.findall(r"^```\w*\n(.*?)^```|(?<=\n\n)((?: {4}.*\n)+)", page.read_text(), re.MULTILINE | re.DOTALL)
-    return "\n".join(fenced or indented.partition("\n\n")[0] for fenced, indented in blocks)
+    blocks = re.findall(r"(?m)^```\w*\n([\s\S]*?)^```|(?<=\n\n)((?: {4}.*\n)+)", page.read_text())
+    return "\n".join(fenced or indented for fenced, indented in blocks)
 
 
 class Parsed(BaseException):

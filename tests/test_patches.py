@@ -15,6 +15,13 @@ def test_deepspeed_still_builds_its_shared_memory_op_unless_it_is_marked_incompa
     assert "__compatible_ops__" in source and "builder.load()" in source and "environ" not in source
 
 
+def test_trl_still_leaves_the_head_unregistered_under_zero3():
+    from trl.trainer import utils
+
+    source = inspect.getsource(utils)
+    assert "lm_head.weight" in source and "register_external_parameter" not in source
+
+
 def test_peft_still_makes_more_full_size_tensors_for_the_same_result():
     layers = torch.nn.Sequential(torch.nn.Linear(64, 4096))
     model = peft.get_peft_model(layers, peft.LoraConfig(r=2, target_modules=["0"], init_lora_weights=False))

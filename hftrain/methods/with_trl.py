@@ -12,6 +12,7 @@ from hftrain.engine import engine_name, own_part, world_size
 from hftrain.errors import UserError, missing_extra
 from hftrain.methods.shards import drop_gathered, load_parts, save_parts
 from hftrain.models.load import weights_source
+from hftrain.patches import keep_head_gathered
 
 try:
     import trl as trl
@@ -65,6 +66,7 @@ class TrlMethod:
 
     def __init__(self, *, run_config: Config, model: Any, **kwargs: Any) -> None:
         self.run_config = run_config
+        keep_head_gathered(model)
         trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         try:
             super().__init__(model=model, **kwargs)  # type: ignore[call-arg]
