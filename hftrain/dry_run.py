@@ -48,7 +48,7 @@ def dry_run(job: Job) -> RunResult:
         log.info(
             "Memory     about %s a process, of %s available (%s)", _size(need.total + in_use), _size(available), parts
         )
-        disk = shutil.disk_usage(next(path for path in _with_parents(config.output_dir) if path.exists())).free
+        disk = _free_disk(Path(config.output_dir).absolute())
         log.info("Disk       about %s a checkpoint, of %s free", _size(need.checkpoint), _size(disk))
         if 2 * need.checkpoint > disk:
             log.warning("The disk must hold two checkpoints at once. Choose another output_dir, or peft=lora.")
@@ -117,8 +117,8 @@ def _model_without_weights(job: Job) -> Any:
         return add_adapter(model, config, [])
 
 
-def _with_parents(folder: str) -> list[Path]:
-    return [path := Path(folder).absolute(), *path.parents]
+def _free_disk(folder: Path) -> int:
+    return shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
 
 
 def _size(count: float) -> str:

@@ -1,6 +1,7 @@
 """The whole story of a run: build, resume, train, export, push, hooks."""
 
 import gc
+from functools import partial
 from pathlib import Path
 
 from hftrain.build import Job, build_trainer, plan_job
@@ -40,7 +41,7 @@ def run(config: Config) -> RunResult:
         if config.hub.repo:
             result.hub_url = current.once(f"push:{config.hub.repo}", lambda: push_final(result.output_dir, config.hub))
         for name, hook in hooks.items():
-            current.once(f"hook:{name}", lambda hook=hook: hook(result))
+            current.once(f"hook:{name}", partial(hook, result))
         _say_goodbye(result)
     return result
 

@@ -10,8 +10,9 @@ import torch
 from torch.utils.data import DataLoader
 from transformers import TrainerCallback
 
-from hftrain.batching.plan import Example, StepPlan
+from hftrain.batching.plan import StepPlan
 from hftrain.console import log
+from hftrain.data.records import Example
 from hftrain.errors import UserError
 
 Step = dict[str, list[Example]]

@@ -5,8 +5,6 @@ from typing import Any
 
 import numpy as np
 
-Example = dict[str, Any]
-
 
 def epoch_order(dataset: Any, epoch: int, seed: int, shuffle: bool) -> np.ndarray:
     if hasattr(dataset, "epoch_indices"):

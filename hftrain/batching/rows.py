@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hftrain.batching.plan import Example
-
-IGNORE = -100
+from hftrain.data.records import IGNORE, Example
 
 
 @dataclass

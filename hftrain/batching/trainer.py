@@ -15,9 +15,10 @@ from transformers.trainer_utils import has_length
 from hftrain.batching.loader import Step, StepLoader, StreamLoader
 from hftrain.batching.memory import token_budget
 from hftrain.batching.packing import Limits, padded_groups
-from hftrain.batching.plan import Example, StepPlan
+from hftrain.batching.plan import StepPlan
 from hftrain.config.schema import Config
 from hftrain.console import log
+from hftrain.data.records import Example
 from hftrain.engine import engine_name
 from hftrain.errors import UserError
 
@@ -37,6 +38,8 @@ class StepTrainer(Trainer):
     As it stands, this trains any model that returns its mean loss over examples. Trainer sees each step as one
     batch, so it accumulates nothing itself.
     """
+
+    control: Any
 
     def __init__(self, *, run_config: Config, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -75,9 +75,9 @@ def _dispatch(argv: list[str]) -> None:
     if argv and argv[0] in COMMANDS:
         try:
             importlib.import_module(f"hftrain.commands.{argv[0]}").main(argv[1:])
+            sys.stdout.flush()
         except BrokenPipeError:  # A reader such as `head` has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-            sys.exit(141)
         return
     flags = {word for word in argv if word.startswith("-")}
     overrides = [word for word in argv if word not in flags]

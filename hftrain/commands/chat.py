@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
+from hftrain.config.compose import overridden_keys
 from hftrain.config.data import DataConfig, ReadOptions
 from hftrain.console import log
 from hftrain.data.records import Record
@@ -56,7 +57,7 @@ def main(argv: Sequence[str]) -> None:
         if arguments.base and not subject.base:
             raise UserError(f"{arguments.run} does not say which model it was trained from. Remove --base.")
         subject.base = subject.base if arguments.base else None
-        keys = {word.lstrip("+").partition("=")[0] for word in arguments.overrides}
+        keys = overridden_keys(arguments.overrides)
         if "data.system" not in keys and config.data.train:
             config.data.system = _trained_system_prompt(config.data)
         records = _read_input(arguments.input, config.data, keys) if arguments.input else None

@@ -15,6 +15,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from hftrain.config.compose import overridden_keys
 from hftrain.config.data import DataConfig
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
@@ -58,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
     with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         subject = find_subject(arguments.run, arguments.overrides)
         subject.base = None if arguments.no_base else subject.base
-        keys = {word.lstrip("+").partition("=")[0] for word in arguments.overrides}
+        keys = overridden_keys(arguments.overrides)
         result = _evaluate(subject, _for_evaluation(subject.trained.config, keys, scratch))
     if not is_main_process():
         return

@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import io
 import json
-import os
 import re
 import sys
 from collections.abc import Iterator
@@ -40,15 +39,11 @@ def main(argv: list[str]) -> None:
         )
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print while they are imported.
         data = _prepare(config)
-    try:
-        if options.json:
-            for example in _in_file_order(data):
-                print(json.dumps(data.encoder.describe(example)))
-        else:
-            _show(config, data, max(options.examples, 0))
-        sys.stdout.flush()
-    except BrokenPipeError:  # As under `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    if options.json:
+        for example in _in_file_order(data):
+            print(json.dumps(data.encoder.describe(example)))
+    else:
+        _show(config, data, max(options.examples, 0))
 
 
 def _prepare(config: Config) -> Any:

@@ -93,6 +93,10 @@ def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
     )
 
 
+def overridden_keys(overrides: Sequence[str]) -> set[str]:
+    return {word.lstrip("+").partition("=")[0] for word in overrides}
+
+
 def choices(group: str) -> list[str]:
     """The group's options: hftrain's own, and those under `cfgs/` in the working directory."""
     return sorted({path.stem for root in (CONFIG_DIR, Path("cfgs")) for path in (root / group).glob("*.yaml")})

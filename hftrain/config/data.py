@@ -55,7 +55,7 @@ class ReadOptions(Section):
     """What a text file holds, if its content misleads: JSON, a table, one document, or a document on each line."""
     encoding: str | None = None
     """The encoding of text files, such as `cp1250`. By default it is detected."""
-    delimiter: str | None = Field(None, min_length=1, max_length=1)
+    delimiter: str | None = Field(default=None, min_length=1, max_length=1)
     """The character between a table's cells, or `tab`. By default it is detected."""
     quotes: bool | None = None
     """Whether `"` encloses a table's cells. `false` reads it as text. By default it is detected."""
@@ -82,7 +82,7 @@ class ReadOptions(Section):
 class SourceConfig(ReadOptions):
     path: str
     """A file, folder, glob, URL or Hub id."""
-    name: str | None = Field(None, pattern=r"^[\w.-]+$")
+    name: str | None = Field(default=None, pattern=r"^[\w.-]+$")
     """The source's name in metrics, as in `eval_NAME_loss`. By default it comes from the path."""
     weight: PositiveFloat | None = None
     """The source's share of the training examples, relative to the other weights."""
@@ -95,9 +95,9 @@ class DataConfig(ReadOptions):
     """Held-out data, in the same forms. Each source gets its own loss."""
     eval_split: str | None = None
     """The split for `data.eval`. By default, the first there is of `validation`, `dev`, `eval` and `test`."""
-    eval_fraction: float = Field(0.0, ge=0, lt=1)
+    eval_fraction: float = Field(default=0.0, ge=0, lt=1)
     """The share of each training source's rows to hold out, chosen by `seed`."""
-    max_length: int | None = Field(None, ge=2)
+    max_length: int | None = Field(default=None, ge=2)
     """The most tokens in an example. By default the model's context length, up to 4,096."""
     overflow: Literal["auto", "truncate", "drop", "split", "error"] = "auto"
     """What to do with a longer example. `auto` splits documents and truncates the rest."""
@@ -122,5 +122,5 @@ class DataConfig(ReadOptions):
         sources = []
         for entry in entries if isinstance(entries, list) else [entries]:
             own = {"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_defaults=True)
-            sources.append(SourceConfig(**shared | own))
+            sources.append(SourceConfig.model_validate(shared | own))
         return sources

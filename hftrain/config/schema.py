@@ -44,7 +44,7 @@ class ModelConfig(OpenSection):
     """Run the code in the model's repository."""
     config: dict[str, Any] = {}
     """Changes to the model's own config, such as `model.config.attention_dropout=0.1`."""
-    target: str | None = Field(None, alias="_target_")
+    target: str | None = Field(default=None, alias="_target_")
     """A function or class that returns the `nn.Module` to train. Other keys of `model` are its arguments."""
 
 
@@ -72,7 +72,7 @@ class Config(Section):
     """Any field of the method's `TrainingArguments` class."""
     output_dir: str = ""
     """The run folder. The default is under `runs/`, and is the same each time for one config."""
-    seed: int = Field(42, ge=0, lt=2**32)
+    seed: int = Field(default=42, ge=0, lt=2**32)
     """Seeds the data order, the held-out split, new weights and dropout."""
     resume: Literal["auto", "never"] = "auto"
     """`auto` continues the run in `output_dir`; `never` refuses a folder that holds one."""

@@ -16,8 +16,8 @@ import pyarrow as pa
 from filelock import FileLock
 
 from hftrain.console import log
-from hftrain.data.encoder import Encoder, Example
-from hftrain.data.records import IGNORE, BadRow, Record, RowError
+from hftrain.data.encoder import Encoder
+from hftrain.data.records import IGNORE, BadRow, Example, Record, RowError
 from hftrain.data.remote import cache_folder
 from hftrain.data.sources import Source, refuse_row
 from hftrain.errors import UserError

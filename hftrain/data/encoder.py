@@ -7,10 +7,9 @@ from typing import Any, ClassVar
 import pyarrow as pa
 
 from hftrain.config.schema import Config
-from hftrain.data.records import IGNORE, BadRow, Record
+from hftrain.data.records import IGNORE, BadRow, Example, Record
 from hftrain.data.tokens import Tokens, decode, runs
 
-Example = dict[str, Any]
 IDS = pa.list_(pa.int32())
 
 

@@ -12,6 +12,8 @@ MAX_NESTING = 64
 # `role` and `content` (a string); where the row has them, `reasoning_content`, `tool_calls`, `tool_call_id` and
 # `name`; and `weight: 0` on an assistant turn that is not to be learnt.
 Message = dict[str, Any]
+# What a record becomes: token ids, and whatever else its method trains on.
+Example = dict[str, Any]
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),

@@ -4,9 +4,9 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from hftrain.data.encoder import Encoder, Example
+from hftrain.data.encoder import Encoder
 from hftrain.data.masks import ChatMasker, Escaper
-from hftrain.data.records import IGNORE, BadRow, Message, Record
+from hftrain.data.records import IGNORE, BadRow, Example, Message, Record
 from hftrain.data.shapes import column_hint
 from hftrain.data.tokens import Marked, SpanTokenizer, Tokens, own_prefix
 

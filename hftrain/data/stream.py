@@ -7,9 +7,9 @@ from typing import Any
 
 from hftrain.console import log
 from hftrain.data.cache import encode_rows
-from hftrain.data.encoder import Encoder, Example
+from hftrain.data.encoder import Encoder
 from hftrain.data.json_rows import Bookmark
-from hftrain.data.records import Record
+from hftrain.data.records import Example, Record
 from hftrain.data.sources import Source
 from hftrain.data.summary import count_lines, nothing_to_learn
 

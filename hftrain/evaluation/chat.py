@@ -18,7 +18,7 @@ from hftrain.evaluation.generate import Reply, generate
 from hftrain.evaluation.progress import counting
 from hftrain.evaluation.prompts import Prompts
 from hftrain.evaluation.subject import Model, Subject
-from hftrain.models.load import grow_embeddings, load_trained
+from hftrain.models.load import grow_embeddings, load_for_inference
 
 _PROMPTS_AT_ONCE = 1024
 
@@ -110,10 +110,8 @@ class Chat:
 
 
 def _load(model: Model) -> Any:
-    settings, device = model.config.model, torch.accelerator.current_accelerator(check_available=True)
-    dtype = getattr(torch, settings.dtype) if settings.dtype != "auto" else "auto" if device else torch.float32
-    revision = None if model.weights else settings.revision
-    return load_trained(model.name, "causal_lm", settings.trust_remote_code, revision, dtype).to(device or "cpu")
+    settings = model.config.model
+    return load_for_inference(model.name, settings, None if model.weights else settings.revision)
 
 
 def _typed_lines() -> Iterator[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from hftrain.config.compose import load_config
+from hftrain.config.compose import load_config, overridden_keys
 from hftrain.config.schema import Config, PeftConfig
 from hftrain.console import log
 from hftrain.errors import UserError
@@ -42,8 +42,8 @@ def find_subject(name: str, overrides: Sequence[str]) -> Subject:
     for word in overrides:
         if "=" not in word:
             raise UserError(f"'{word}' is not a key=value override. Name one run or model, then the overrides.")
-        if word.lstrip("+").startswith("model.name="):
-            raise UserError(f"model.name cannot be overridden here: the model is {name}.")
+    if "model.name" in overridden_keys(overrides):
+        raise UserError(f"model.name cannot be overridden here: the model is {name}.")
     path = Path(name).expanduser()
     if is_run(path):
         return _from_run(path, None, overrides)
@@ -89,7 +89,7 @@ def _from_model(name: str, overrides: Sequence[str]) -> Subject:
     config = load_config([*first, *([f"method={method}"] if method in _OTHER_KINDS_OF_MODEL else []), *overrides])
     if config.data.train == _NO_DATA:
         config.data.train = None
-    if not any(word.lstrip("+").startswith("data.system=") for word in overrides):
+    if "data.system" not in overridden_keys(overrides):
         config.data.system = saved.get("data", {}).get("system")
     base = {"name": saved.get("model", {}).get("name"), "revision": saved.get("model", {}).get("revision")}
     if adapter:

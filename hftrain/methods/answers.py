@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 
 from hftrain.batching.rows import common_length
-from hftrain.data.encoder import IDS, Encoder, Example
+from hftrain.data.encoder import IDS, Encoder
 from hftrain.data.masks import ChatMasker
-from hftrain.data.records import IGNORE, BadRow, Message, Record
+from hftrain.data.records import IGNORE, BadRow, Example, Message, Record
 from hftrain.data.tokens import SpanTokenizer, Tokens
 
 

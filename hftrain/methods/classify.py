@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hftrain.batching.trainer import MicroBatch, StepTrainer
-from hftrain.data.encoder import IDS, Encoder, Example
-from hftrain.data.records import BadRow, Record
+from hftrain.data.encoder import IDS, Encoder
+from hftrain.data.records import BadRow, Example, Record
 from hftrain.errors import UserError, did_you_mean
 from hftrain.methods.padding import pad, pad_inputs
 from hftrain.models.source import model_json, resolve_model

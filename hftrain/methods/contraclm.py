@@ -12,11 +12,11 @@ from torch.nn import functional
 
 from hftrain.batching.forward import Forward
 from hftrain.batching.packing import padded_groups
-from hftrain.batching.plan import Example
 from hftrain.batching.probe import probe
-from hftrain.batching.rows import FILLER, IGNORE, Item, count_targets, pad_batch, to_items
+from hftrain.batching.rows import FILLER, Item, count_targets, pad_batch, to_items
 from hftrain.batching.trainer import StepTrainer
 from hftrain.console import log
+from hftrain.data.records import IGNORE, Example
 from hftrain.engine import engine_name
 
 
@@ -123,7 +123,8 @@ class ContraClmTrainer(StepTrainer):
             # The gradient is that of the whole step's loss for these examples; the value is their share of it.
             terms[2] = whole - whole.detach() * (1 - share)
         self.sums += torch.stack(terms).detach()
-        return sum(weight * term for weight, term in zip(self.weights.values(), terms, strict=True)) * self.targets
+        weighted = [weight * term for weight, term in zip(self.weights.values(), terms, strict=True)]
+        return torch.stack(weighted).sum() * self.targets
 
     def _run(self, model: nn.Module, items: list[Item]) -> tuple[Tensor, Tensor, Tensor]:
         """The next-token losses, both views and their mask. The same items get the same dropout within a step."""

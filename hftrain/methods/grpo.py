@@ -13,8 +13,8 @@ import pyarrow as pa
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
 from hftrain.config.targets import bind
-from hftrain.data.encoder import IDS, Example
-from hftrain.data.records import Record
+from hftrain.data.encoder import IDS
+from hftrain.data.records import Example, Record
 from hftrain.data.tokens import decode, own_prefix
 from hftrain.engine import world_size
 from hftrain.errors import UserError

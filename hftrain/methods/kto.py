@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 
 from hftrain.console import log
-from hftrain.data.encoder import IDS, Example
-from hftrain.data.records import BadRow, Record
+from hftrain.data.encoder import IDS
+from hftrain.data.records import BadRow, Example, Record
 from hftrain.data.tokens import Tokens
 from hftrain.methods.answers import AnswerEncoder, answered
 from hftrain.methods.with_trl import TrlDefaults, WithReference, trl

@@ -12,8 +12,8 @@ from torch.nn import functional
 
 from hftrain.batching.loader import Step
 from hftrain.batching.trainer import MicroBatch, StepTrainer
-from hftrain.data.encoder import IDS, Encoder, Example
-from hftrain.data.records import IGNORE, BadRow, Record
+from hftrain.data.encoder import IDS, Encoder
+from hftrain.data.records import IGNORE, BadRow, Example, Record
 from hftrain.errors import UserError
 from hftrain.methods.padding import pad, pad_inputs
 
@@ -55,7 +55,7 @@ class MlmEncoder(Encoder):
                     f"{', '.join(record.columns)}. Name them with data.columns.text= or .prompt= and .completion=."
                 )
             texts = ["\n\n".join(turn["content"] for turn in prompt), answer]
-        options = {"split_special_tokens": self.config.data.special_tokens == "text", "verbose": False}
+        options: dict[str, Any] = {"split_special_tokens": self.config.data.special_tokens == "text", "verbose": False}
         batch = [[text] for text in texts]
         tokens = self.tokenizer(*batch, **options)
         if (length := len(tokens["input_ids"][0])) > self.max_length:

@@ -5,8 +5,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from hftrain.data.encoder import IDS, Example
-from hftrain.data.records import Message, Record
+from hftrain.data.encoder import IDS
+from hftrain.data.records import Example, Message, Record
 from hftrain.data.tokens import Tokens
 from hftrain.methods.answers import PairEncoder, answered
 from hftrain.methods.with_trl import TrlDefaults, TrlMethod, trl

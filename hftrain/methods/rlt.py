@@ -12,8 +12,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 
 from hftrain.config.schema import Config
-from hftrain.data.encoder import Example
-from hftrain.data.records import IGNORE, Record
+from hftrain.data.records import IGNORE, Example, Record
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
 from hftrain.methods.grpo import GrpoArguments, GrpoTrainer, PromptEncoder
@@ -83,13 +82,6 @@ def _log_probabilities(model: Any, rows: Sequence[tuple[Any, ...]]) -> list[list
     return [[found[at, span.start - 1 : span.stop - 1].float() for span in row[1:]] for at, row in enumerate(rows)]
 
 
-def load_student(config: Config, dtype: torch.dtype) -> Any:
-    student = load_trained(
-        config.trainer.options["student"], trust_remote_code=config.model.trust_remote_code, dtype=dtype
-    )
-    return merged(student)
-
-
 @dataclass
 class RltArguments(GrpoArguments):
     loss_type: str = "grpo"
@@ -134,7 +126,9 @@ class RltTrainer(GrpoTrainer):
         self.score = StudentReward(
             data.encoder.layouts, solution_min_weight, kl_weight, kl_max_weight, missing_tag_penalty
         )
-        self.student = prepare_frozen(load_student(run_config, torch.bfloat16 if args.bf16 else torch.float32), self)
+        dtype = torch.bfloat16 if args.bf16 else torch.float32
+        frozen = load_trained(str(student), trust_remote_code=run_config.model.trust_remote_code, dtype=dtype)
+        self.student = prepare_frozen(merged(frozen), self)
         self.reward_func_names[-1] = "student"
 
     def own_reward(self, example: list[Example], completions: list[str], **kwargs: Any) -> list[float]:  # type: ignore[override]

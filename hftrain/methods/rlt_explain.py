@@ -4,17 +4,15 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.data.prepare import prepare_data
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
 from hftrain.evaluation.generate import generate
-from hftrain.methods.rlt import RltArguments, StudentReward, load_student
+from hftrain.methods.rlt import RltArguments, StudentReward
 from hftrain.methods.rlt_layout import STUDENT_SYSTEM, cut_explanation, student_answer, with_system
-from hftrain.models.load import context_length, load_trained, merged
+from hftrain.models.load import context_length, load_for_inference, merged
 from hftrain.result import RunResult
 
 _QUESTIONS_AT_ONCE = 32
@@ -54,13 +52,11 @@ def _best_rows(config: Config, result: RunResult, candidates: int, batch_size: i
     temperature, limit = (
         config.args.get(n, getattr(RltArguments, n)) for n in ("temperature", "max_completion_length")
     )
-    on_gpu = torch.cuda.is_available() and not config.args.get("use_cpu")
-    dtype = torch.bfloat16 if on_gpu and torch.cuda.is_bf16_supported() else torch.float32
-    teacher = load_trained(str(result.model_dir), trust_remote_code=config.model.trust_remote_code, dtype=dtype)
-    teacher = merged(teacher)
-    student = load_student(config, dtype)
+    device = "cpu" if config.args.get("use_cpu") else None
+    names = str(result.model_dir), config.trainer.options["student"]
+    teacher, student = (merged(load_for_inference(name, config.model, device=device)) for name in names)
     for model in (teacher, student):
-        add_fused_lm_head(model.to("cuda" if on_gpu else "cpu"), temperature=temperature)
+        add_fused_lm_head(model, temperature=temperature)
     weights = {name: value for name, value in config.trainer.options.items() if name not in ("student", "rewards")}
     score = StudentReward(data.encoder.layouts, **weights)
 

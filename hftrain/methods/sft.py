@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from hftrain.batching.forward import Forward
 from hftrain.batching.packing import pack, padded_groups, split_by_rank
-from hftrain.batching.plan import Example
 from hftrain.batching.probe import choose_forward
 from hftrain.batching.rows import FILLER, Batch, Row, count_targets, pack_row, pad_batch, to_items
 from hftrain.batching.trainer import StepTrainer
+from hftrain.data.records import Example
 from hftrain.engine import engine_name
 from hftrain.errors import UserError
 

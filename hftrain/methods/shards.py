@@ -9,15 +9,15 @@ from torch import Tensor, nn
 from hftrain.errors import UserError
 
 
-def drop_gathered(model: nn.Module) -> None:
+def drop_gathered(model: Any) -> None:
     """Let go of whole weights that were gathered from the parts, so that the next pass reads the parts again."""
     for module in model.modules():
         if hasattr(module, "reshard"):
             module.reshard()
     for parameter in model.parameters():
         if hasattr(parameter, "ds_tensor"):
-            parameter.ds_active_sub_modules.clear()  # type: ignore[attr-defined]
-            parameter.partition()  # type: ignore[attr-defined]
+            parameter.ds_active_sub_modules.clear()
+            parameter.partition()
 
 
 def state_file(checkpoint: str | Path, name: str, model: nn.Module, args: Any) -> Path:

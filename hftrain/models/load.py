@@ -9,7 +9,7 @@ import huggingface_hub.utils
 import torch
 import transformers
 
-from hftrain.config.schema import Config
+from hftrain.config.schema import Config, ModelConfig
 from hftrain.console import console, is_main_process
 from hftrain.errors import UserError, did_you_mean
 from hftrain.models.source import CONFIG_CHANGES, KINDS, adapter_config, model_json, resolve_model
@@ -166,6 +166,13 @@ def load_trained(
             saved = _saved_config(name, revision, trust_remote_code)
     options = {"config": saved, "dtype": dtype or torch.float32, "trust_remote_code": trust_remote_code}
     return load_weights(name, kind, revision, **options).eval()
+
+
+def load_for_inference(name: str | Path, settings: ModelConfig, revision: str | None = None, device: Any = None) -> Any:
+    """A causal model on the best device. Without `model.dtype`, it is float32 on a CPU and as saved elsewhere."""
+    device = torch.device(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    dtype = "float32" if settings.dtype == "auto" and device.type == "cpu" else settings.dtype
+    return load_trained(name, "causal_lm", settings.trust_remote_code, revision, dtype).to(device)
 
 
 def merged(model: Any) -> Any:

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from hftrain.config.schema import ModelConfig
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean, missing_extra
 from hftrain.result import RunResult
@@ -25,19 +26,18 @@ def check_options(options: dict[str, Any], key: str) -> None:
 
 
 def score(result: RunResult, tasks: str | list[str], include_path: str | None, options: dict[str, Any]) -> None:
-    import torch
     from lm_eval.evaluator import simple_evaluate
     from lm_eval.models.huggingface import HFLM
 
-    from hftrain.models.load import load_trained
+    from hftrain.models.load import load_for_inference
     from hftrain.publish.verify import load_tokenizer
 
-    folder, trust = Path(result.model_dir or ""), result.config["model"]["trust_remote_code"]
-    device = torch.device(options.pop("device", "cuda" if torch.cuda.is_available() else "cpu"))
+    folder, settings = Path(result.model_dir or ""), ModelConfig.model_validate(result.config["model"])
     # Loaded by us, because the harness would not give an adapter its added tokens and stop ids.
-    model = load_trained(folder, trust_remote_code=trust, dtype=None if device.type == "cpu" else "auto").to(device)
+    model = load_for_inference(folder, settings, device=options.pop("device", None))
+    tokenizer = load_tokenizer(folder, settings.trust_remote_code)
     scored = simple_evaluate(
-        HFLM(model, tokenizer=load_tokenizer(folder, trust), backend="causal", batch_size=options.pop("batch_size", 8)),
+        HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=options.pop("batch_size", 8)),
         tasks=_listed(tasks),
         task_manager=_task_manager(_listed(tasks), include_path, "hooks"),
         **{"log_samples": False} | options,

@@ -74,7 +74,5 @@ def _scores(values: dict[str, Any]) -> dict[str, float]:
 
 
 def _sample_text(value: Any) -> str:
-    if isinstance(value, list):  # Chat messages: the last one is what was answered.
-        value = value[-1].get("content") if value else ""
     text = "" if value is None else str(value)
     return text if len(text) <= 400 else text[:400] + "…"
