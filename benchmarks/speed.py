@@ -41,7 +41,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", nargs="*", type=Path, help="files of chats, one workload each")
     parser.add_argument("--text-from", type=Path, help="also cut this file's text into full-length documents")
-    parser.add_argument("--text-length", type=int, default=256)
+    parser.add_argument("--text-length", type=int, default=512)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tuning", nargs="+", choices=["lora", "full"], default=["lora", "full"])
     parser.add_argument("--peers", nargs="*", help="skip the search and run these")
@@ -67,7 +67,7 @@ def main() -> None:
             for data in workloads:
                 results = compare(options, data, tuning, peers, rate, Path(scratch))
                 if peers is None and not options.search_each:
-                    by_speed = sorted(results[1:], key=lambda result: -result["step"])
+                    by_speed = sorted(results, key=lambda result: -result["step"])
                     fastest = {result["contender"].split(":")[0]: result["contender"] for result in by_speed}
                     # The memory target is set by micro-batch 1, whatever is fastest.
                     peers = sorted({"trainer:1", *fastest.values()} - {"hftrain"})
@@ -94,11 +94,12 @@ def compare(
             continue  # A large micro-batch may not fit.
         result |= measured
         result["share_of_rate"] = needed / result["step"] / rate
-        if contender == "hftrain" and options.estimate:
+        if contender == "hftrain" and options.estimate and not results:
             result["estimated_bytes"] = run(python, job | {"contender": "estimate"})["memory_bytes"]
         results.append(result)
-        ratio = result["step"] / results[0]["step"]
-        differs = " (differs)" if abs(result["losses"][0] - results[0]["losses"][0]) > 1e-4 else ""
+        ours = next(earlier for earlier in reversed(results) if earlier["contender"] == "hftrain")
+        ratio = result["step"] / ours["step"]
+        differs = " (differs)" if abs(result["losses"][0] - ours["losses"][0]) > 1e-4 else ""
         estimate = f" (estimate {result['estimated_bytes'] / 1e9:.2f})" if "estimated_bytes" in result else ""
         print(
             f"| {data.stem} | {tuning} | {contender} | {result['step']:.2f} | {ratio:.2f} "

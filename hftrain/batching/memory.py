@@ -37,7 +37,7 @@ def activation_bytes_per_token(model_config: Any, element_size: int, checkpointi
 
 
 def token_budget(model: nn.Module, args: Any, shards: int) -> int:
-    """The largest power of two that fits half of what gradients and Adam will leave free, and still adds speed."""
+    """The power of two that fits half of what gradients and Adam will leave free, up to what still adds speed."""
     largest = CPU_TOKEN_BUDGET if args.device.type == "cpu" else _GPU_TOKEN_BUDGET
     if not hasattr(config := getattr(model, "config", None), "get_text_config"):
         return largest

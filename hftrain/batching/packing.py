@@ -8,6 +8,8 @@ from itertools import pairwise
 from hftrain.batching.rows import Item, Row, common_length, pack_row
 
 _DEEPEST_TRUNK_SEARCH = 16
+_OPEN_ROWS = 8
+_SHARING_WORTH_A_GAP = 16  # Tokens; fewer than one more pass costs.
 
 
 @dataclass
@@ -86,18 +88,35 @@ def _added_tokens(items: Sequence[Item]) -> list[int]:
     return [len(item.ids) - count for item, count in zip(items, shared, strict=False)]
 
 
-def _fill_rows(items: Sequence[Item], limits: Limits) -> list[list[Item]]:
-    groups: list[list[Item]] = []
-    size = prefix = 0
-    for item, added in zip(items, _added_tokens(items), strict=True):
-        size, prefix = size + added, min(prefix, len(item.ids) - added)
+@dataclass
+class _OpenRow:
+    items: list[Item]
+    size: int
+    prefix: int
+
+    def take(self, item: Item, limits: Limits, least_shared: int) -> bool:
+        shared = common_length(self.items[-1].ids, item.ids)
+        size, prefix = self.size + len(item.ids) - shared, min(self.prefix, shared)
         # A long common prefix leaves half the budget free, or it would be shared with nothing.
-        fits = size <= max(limits.tokens, prefix + limits.tokens // 2)
-        if not groups or not fits or len(groups[-1]) == limits.examples:
-            groups.append([])
-            size = prefix = len(item.ids)
-        groups[-1].append(item)
-    return groups
+        fits = size <= max(limits.tokens, prefix + limits.tokens // 2) and len(self.items) != limits.examples
+        if not fits or shared < least_shared:
+            return False
+        self.items.append(item)
+        self.size, self.prefix = size, prefix
+        return True
+
+
+def _fill_rows(items: Sequence[Item], limits: Limits) -> list[list[Item]]:
+    """Each item goes beside the one before it or, if it shares little with its neighbours, into an earlier gap."""
+    rows: list[_OpenRow] = []
+    shared = [0, *(common_length(first.ids, second.ids) for first, second in pairwise(items)), 0]
+    for item, (before, after) in zip(items, pairwise(shared), strict=False):
+        least = max(before, after) - _SHARING_WORTH_A_GAP
+        if any(row.take(item, limits, least) for row in rows[-_OPEN_ROWS:]):
+            continue
+        if not (rows and rows[-1].take(item, limits, 0)):
+            rows.append(_OpenRow([item], len(item.ids), len(item.ids)))
+    return [row.items for row in rows]
 
 
 def _trunk_length(items: Sequence[Item]) -> int:

@@ -21,6 +21,7 @@ from hftrain.console import log
 from hftrain.data.records import Example
 from hftrain.engine import engine_name
 from hftrain.errors import UserError
+from hftrain.patches import keep_freed_memory
 
 _EVAL_EXAMPLES_AT_ONCE = 256
 
@@ -71,6 +72,8 @@ class StepTrainer(Trainer):
 
     def prepare(self) -> None:
         """Runs once, when the model is on its devices and before its first batch."""
+        if self.args.device.type == "cpu":
+            keep_freed_memory()
         shards = 1 if engine_name() in ("single", "ddp") else self.args.world_size
         budget = self.run_config.packing.token_budget or token_budget(self.model, self.args, shards)
         self.limits.tokens = min(gather_object([budget]))

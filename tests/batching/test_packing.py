@@ -51,6 +51,16 @@ def test_prefixes_longer_than_the_budget_are_computed_once_a_step(count):
     assert max(row.input_ids.size for row in rows) <= 256, "memory must not grow with the batch"
 
 
+def test_short_examples_fill_the_gaps_that_long_ones_leave():
+    examples = [{"input_ids": [number] * (length + 1)} for number, length in enumerate([60, 60, 60, 40, 40, 40])]
+    assert [row.input_ids.size for row in pack(to_items(examples), Limits(100))] == [100, 100, 100]
+
+
+def test_a_gap_does_not_part_examples_that_share_a_prefix():
+    examples = [{"input_ids": [1] * 56}, {"input_ids": [2] * 51}, *family([3] * 30, 2, own=10)]
+    assert computed_tokens(pack(to_items(examples), Limits(100, trunks=False))) == 55 + 50 + 30 + 2 * 10
+
+
 def test_ranks_get_equal_work_and_keep_prefixes_together():
     examples = family([2] * 100, 4, own=50) + family([3] * 100, 20, own=10)
     random.Random(0).shuffle(examples)
