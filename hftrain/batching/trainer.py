@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
+from hftrain.batching.heap import keep_freed_memory, use_huge_pages
 from hftrain.batching.loader import Step, StepLoader, StreamLoader
 from hftrain.batching.memory import token_budget
 from hftrain.batching.packing import Limits, padded_groups
@@ -21,9 +22,9 @@ from hftrain.console import log
 from hftrain.data.records import Example
 from hftrain.engine import engine_name
 from hftrain.errors import UserError
-from hftrain.patches import keep_freed_memory
 
 _EVAL_EXAMPLES_AT_ONCE = 256
+_SECONDS_WORTH_HUGE_PAGES = 2  # Of a step. Finding the regions takes some tens of milliseconds.
 
 
 @dataclass
@@ -114,6 +115,8 @@ class StepTrainer(Trainer):
             torch.cuda.empty_cache()
             self.limits.tokens //= 2
             log.warning("Out of memory; repeating the step with %d tokens a pass.", self.limits.tokens)
+        if self.args.device.type == "cpu" and time.perf_counter() - started > _SECONDS_WORTH_HUGE_PAGES:
+            use_huge_pages()
         tokens = sum(len(example["input_ids"]) for example in examples if "input_ids" in example)
         self.state.num_input_tokens_seen += tokens
         self._tokens_since_log += tokens
