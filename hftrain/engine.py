@@ -19,6 +19,11 @@ def engine_name() -> str:
     return "ddp" if world_size() > 1 else "single"
 
 
+def is_sharded() -> bool:
+    """Whether the engine divides the training state among the ranks, which must then make every pass together."""
+    return engine_name() in ("deepspeed", "fsdp")
+
+
 def env_flag(name: str) -> bool:
     return os.environ.get(name, "").lower() in ("1", "true", "yes")
 

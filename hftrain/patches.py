@@ -1,9 +1,11 @@
 """Changes to how a library itself behaves. Each has a test that fails once it is no longer needed.
 
-Other modules wrap only objects of the run at hand: its model's head (batching/forward), its model's forward pass
-(methods/dpo), and methods of its Trainer (methods/ema, runs/restore).
+Other modules wrap only objects of the run at hand: its model's head (batching/forward), MLPs (batching/gated) and
+forward pass (methods/dpo), and methods of its Trainer (methods/ema, runs/restore).
 """
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,12 +15,21 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
 
 def skip_deepspeed_shared_memory_op() -> None:
     """On a CPU, DeepSpeed spends a minute compiling a reduce kernel, and hangs on the lock that a killed build left."""
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+
+def keep_freed_memory() -> None:
+    """glibc returns each pass's activations to the kernel, and the next pass pays to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        for option, value in ((_M_TRIM_THRESHOLD, 2**31 - 1), (_M_MMAP_THRESHOLD, 2**25)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def keep_head_gathered(model: Any) -> None:

@@ -1,8 +1,12 @@
 """When one of these fails, the library has changed and its patch in hftrain/patches.py can go."""
 
 import inspect
+import platform
+import subprocess
+import sys
 
 import peft
+import pytest
 import torch
 
 from hftrain.patches import lora_in_place
@@ -20,6 +24,28 @@ def test_trl_still_leaves_the_head_unregistered_under_zero3():
 
     source = inspect.getsource(utils)
     assert "lm_head.weight" in source and "register_external_parameter" not in source
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")
+def test_glibc_still_gives_freed_memory_back_unless_told_to_keep_it():
+    script = """
+import ctypes, psutil
+from hftrain.patches import keep_freed_memory
+
+def kept_megabytes():
+    libc, before = ctypes.CDLL(None), psutil.Process().memory_info().rss
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    blocks = [ctypes.memset(libc.malloc(2**22), 1, 2**22) for _ in range(50)]
+    for block in blocks:
+        libc.free(block)
+    return (psutil.Process().memory_info().rss - before) // 2**20
+
+plain = kept_megabytes()
+keep_freed_memory()
+print(plain, kept_megabytes())
+"""
+    plain, patched = map(int, subprocess.check_output([sys.executable, "-c", script]).split())
+    assert plain < 50 and patched > 150
 
 
 def test_peft_still_makes_more_full_size_tensors_for_the_same_result():

@@ -56,8 +56,9 @@ class TreeMask:
     @cached_property
     def blocks(self) -> tuple[list[int], list[int], Tensor, list[Tensor | None]]:
         """Query counts, key counts, all key indices, and additive masks. Every layer of this kind shares them."""
-        smallest = 128 if self.device.type == "cpu" else 512
-        blocks = make_blocks(self.row, smallest, self.window, always_mask=self.kernel == "eager")
+        # A mask costs a CPU little, but keeps a GPU from its fastest kernel.
+        smallest, ratio = (128, 32) if self.device.type == "cpu" else (512, 2)
+        blocks = make_blocks(self.row, smallest, self.window, self.kernel == "eager", ratio)
         masks = [None if block.allowed is None else self._additive(block.allowed) for block in blocks]
         keys = self.tensor(np.concatenate([block.keys for block in blocks]))
         return [block.queries for block in blocks], [len(block.keys) for block in blocks], keys, masks

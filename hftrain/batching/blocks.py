@@ -34,7 +34,8 @@ def branch_keys(row: Row, branch: Branch) -> np.ndarray:
     return np.concatenate([np.arange(trunk), trunk + branch.ancestors, trunk + np.arange(branch.start, branch.stop)])
 
 
-def make_blocks(row: Row, smallest: int, window: Window | None, always_mask: bool) -> list[Block]:
+def make_blocks(row: Row, smallest: int, window: Window | None, always_mask: bool, ratio: int = 2) -> list[Block]:
+    """A chain that is `ratio` times as long as its ancestors goes through the causal kernel."""
     trunk = row.trunk.input_ids.size if row.trunk else 0
     positions = np.concatenate([np.arange(trunk), row.positions])
     subtree_ends = trunk + np.concatenate([np.full(trunk, row.input_ids.size), row.subtree_ends])
@@ -44,7 +45,7 @@ def make_blocks(row: Row, smallest: int, window: Window | None, always_mask: boo
         size = span.stop - span.start
         windowed = window if window and positions[keys].max() >= window.size else None
         # A causal kernel needs no mask, but also computes the ancestors' rows.
-        worth_it = size >= 2 * (len(keys) - size) or size > LARGEST_MASKED_BLOCK
+        worth_it = size >= ratio * (len(keys) - size) or size > LARGEST_MASKED_BLOCK
         if is_chain and worth_it and not (windowed or always_mask):
             blocks.append(Block(size, keys, None))
             continue

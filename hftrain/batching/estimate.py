@@ -6,13 +6,16 @@ from typing import Any
 
 from transformers.trainer_utils import has_length
 
+from hftrain.batching.gated import gated_layers
 from hftrain.batching.head import chunk_size
 from hftrain.batching.memory import activation_bytes_per_token, parameter_count, token_budget
 from hftrain.batching.packing import Limits, pack
 from hftrain.batching.plan import StepPlan
 from hftrain.batching.rows import to_items
 from hftrain.config.schema import Config
-from hftrain.engine import engine_name, world_size
+from hftrain.engine import engine_name, is_sharded, world_size
+
+_CPU_HEAP_OVERHEAD = 1.5  # Freed temporaries leave holes between the activations.
 
 
 @dataclass
@@ -53,7 +56,10 @@ def _activations(model: Any, config: Config, args: Any, train: Any, shards: int)
     budget = config.packing.token_budget or token_budget(model, args, shards)
     tokens = _most_tokens_at_once(config, args, train, budget)
     size = 2 if args.bf16 or args.fp16 else 4
-    total = tokens * activation_bytes_per_token(model.config, size, args.activation_checkpointing)
+    lean = config.packing.enabled and config.method.name in ("sft", "dpo") and bool(gated_layers(model))
+    lean &= not (is_sharded() or args.activation_checkpointing)
+    total = tokens * activation_bytes_per_token(model.config, size, args.activation_checkpointing, lean)
+    total = int(total * _CPU_HEAP_OVERHEAD) if args.device.type == "cpu" else total
     if (head := model.get_output_embeddings()) is not None:
         total += 4 * min(tokens, chunk_size(len(head.weight), args.device)) * len(head.weight)
         total += 4 * head.weight.numel() * head.weight.requires_grad

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from hftrain.batching.attention import current_row, tree_attention
+from hftrain.batching.gated import lean_gated_layers
 from hftrain.batching.head import LogitTransform, chunk_size, linear_losses, module_losses
 from hftrain.batching.rows import Batch, PaddedBatch, Row
 from hftrain.patches import lora_in_place
@@ -27,6 +28,7 @@ class Forward:
     transform: LogitTransform | None = None
     """None means that the model computes all of its logits itself."""
     sharded: bool = False
+    checkpointing: bool = False
 
     @contextmanager
     def attention(self) -> Iterator[None]:
@@ -36,6 +38,8 @@ class Forward:
                 stack.enter_context(tree_attention(self.module.config.get_text_config()))
             if self.kernel and not self.sharded:  # Sharded weights are whole only inside their own module's call.
                 stack.enter_context(lora_in_place(self.module))
+                if not self.checkpointing:
+                    stack.enter_context(lean_gated_layers(self.module))
             yield
 
     def losses(self, model: nn.Module, batch: Batch, summed: bool = True) -> Tensor:

@@ -25,14 +25,14 @@ def parameter_count(parameter: Any) -> int:
     return quantised.shape.numel() if quantised is not None else getattr(parameter, "ds_numel", parameter.numel())
 
 
-def activation_bytes_per_token(model_config: Any, element_size: int, checkpointing: bool) -> int:
-    """What a transformer keeps for backward: per layer, about ten hidden-size and four MLP-size vectors."""
+def activation_bytes_per_token(model_config: Any, element_size: int, checkpointing: bool, lean: bool = False) -> int:
+    """What a transformer keeps for backward: per layer, about ten hidden-size and four (or two) MLP-size vectors."""
     config = model_config.get_text_config()
     hidden = getattr(config, "hidden_size", 1024)
     layers = getattr(config, "num_hidden_layers", 1)
     inner = getattr(config, "moe_intermediate_size", None) or getattr(config, "intermediate_size", None) or 4 * hidden
     inner = max(inner) if isinstance(inner, list) else inner
-    per_layer = 10 * hidden + 4 * inner * (getattr(config, "num_experts_per_tok", None) or 1)
+    per_layer = 10 * hidden + (2 if lean else 4) * inner * (getattr(config, "num_experts_per_tok", None) or 1)
     return element_size * (layers * hidden + 2 * per_layer if checkpointing else layers * per_layer)
 
 

@@ -15,7 +15,7 @@ from hftrain.batching.head import LogitTransform, chunk_size
 from hftrain.batching.packing import Limits
 from hftrain.batching.rows import Batch, Item, Row, pack_row, pad_batch, to_items
 from hftrain.console import log
-from hftrain.engine import engine_name
+from hftrain.engine import is_sharded
 
 _RAMP = torch.cat([torch.tensor([2.0**-10, 2.0**30]), torch.linspace(-200, 200, 41)])
 _TRUNK = 3
@@ -24,7 +24,7 @@ _TRUNK = 3
 def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
     """Probe a Trainer's model, and say in one line how it will be run."""
     args, module = trainer.args, trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    plain = Forward(module, args.device, sharded=engine_name() in ("deepspeed", "fsdp"))
+    plain = Forward(module, args.device, sharded=is_sharded(), checkpointing=args.activation_checkpointing)
     obstacle = "" if enabled else "packing.enabled=false"
     if args.neftune_noise_alpha:
         obstacle = "NEFTune scales its noise by the length of a row"

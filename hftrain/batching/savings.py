@@ -8,7 +8,7 @@ from hftrain.batching.packing import Limits, computed_tokens, pack
 from hftrain.batching.plan import StepPlan
 from hftrain.batching.rows import count_targets, to_items
 
-CPU_TOKEN_BUDGET = 512
+CPU_TOKEN_BUDGET = 768
 """A pass costs a CPU as much as about 60 more tokens, so longer rows gain little, and they cost memory."""
 
 

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
-from hftrain.batching.heap import keep_freed_memory, use_huge_pages
 from hftrain.batching.loader import Step, StepLoader, StreamLoader
 from hftrain.batching.memory import token_budget
 from hftrain.batching.packing import Limits, padded_groups
@@ -20,11 +19,11 @@ from hftrain.batching.plan import StepPlan
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.data.records import Example
-from hftrain.engine import engine_name
+from hftrain.engine import engine_name, is_sharded
 from hftrain.errors import UserError
+from hftrain.patches import keep_freed_memory
 
 _EVAL_EXAMPLES_AT_ONCE = 256
-_SECONDS_WORTH_HUGE_PAGES = 2  # Of a step. Finding the regions takes some tens of milliseconds.
 
 
 @dataclass
@@ -75,7 +74,7 @@ class StepTrainer(Trainer):
         """Runs once, when the model is on its devices and before its first batch."""
         if self.args.device.type == "cpu":
             keep_freed_memory()
-        shards = 1 if engine_name() in ("single", "ddp") else self.args.world_size
+        shards = self.args.world_size if is_sharded() else 1
         budget = self.run_config.packing.token_budget or token_budget(self.model, self.args, shards)
         self.limits.tokens = min(gather_object([budget]))
 
@@ -115,8 +114,6 @@ class StepTrainer(Trainer):
             torch.cuda.empty_cache()
             self.limits.tokens //= 2
             log.warning("Out of memory; repeating the step with %d tokens a pass.", self.limits.tokens)
-        if self.args.device.type == "cpu" and time.perf_counter() - started > _SECONDS_WORTH_HUGE_PAGES:
-            use_huge_pages()
         tokens = sum(len(example["input_ids"]) for example in examples if "input_ids" in example)
         self.state.num_input_tokens_seen += tokens
         self._tokens_since_log += tokens
@@ -157,7 +154,7 @@ class StepTrainer(Trainer):
         shares = self.split(examples)
         own = shares[self.args.process_index]
         # DDP talks once a step. The other engines talk in every pass, so all ranks must make equally many.
-        passes = max(1, len(own) if engine_name() in ("single", "ddp") else max(map(len, shares)))
+        passes = max(1, max(map(len, shares)) if is_sharded() else len(own))
         for number in range(passes):  # Popping lets go of what a finished part holds.
             yield self.collate(examples, own.pop(0) if own else None), number == passes - 1
 

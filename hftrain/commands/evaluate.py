@@ -20,7 +20,7 @@ from hftrain.config.data import DataConfig
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.data.sources import find_sources
-from hftrain.engine import engine_name, world_size
+from hftrain.engine import is_sharded, world_size
 from hftrain.errors import UserError
 from hftrain.evaluation.subject import Model, Subject, find_subject
 from hftrain.runs.folder import write_json
@@ -52,7 +52,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON, and nothing else on stdout")
     parser.add_argument("--no-base", action="store_true", help="leave out the base model, which halves the time")
     arguments = parser.parse_intermixed_args(argv)
-    if engine_name() not in ("single", "ddp"):
+    if is_sharded():
         raise UserError("hftrain evaluate runs on one process, or on several with accelerate_configs/ddp.yaml.")
 
     # Libraries print to stdout, and Trainer makes its output folder.

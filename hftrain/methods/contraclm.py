@@ -17,7 +17,7 @@ from hftrain.batching.rows import FILLER, Item, count_targets, pad_batch, to_ite
 from hftrain.batching.trainer import StepTrainer
 from hftrain.console import log
 from hftrain.data.records import IGNORE, Example
-from hftrain.engine import engine_name
+from hftrain.engine import is_sharded
 
 
 def token_loss(hidden_1: Tensor, hidden_2: Tensor, mask: Tensor, temperature: float = 0.05) -> Tensor:
@@ -75,7 +75,7 @@ class ContraClmTrainer(StepTrainer):
     def prepare(self) -> None:
         super().prepare()
         module = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        plain = Forward(module, self.args.device, sharded=engine_name() in ("deepspeed", "fsdp"))
+        plain = Forward(module, self.args.device, sharded=is_sharded())
         with self.accelerator.autocast():  # Rows are not packed: examples with one prefix would share its dropout.
             self.forward = probe(self.model, plain, pack=False, trunks=False, low_precision=False)[0]
 

@@ -15,7 +15,7 @@ from hftrain.batching.probe import choose_forward
 from hftrain.batching.rows import FILLER, Batch, Row, count_targets, pack_row, pad_batch, to_items
 from hftrain.batching.trainer import StepTrainer
 from hftrain.data.records import Example
-from hftrain.engine import engine_name
+from hftrain.engine import is_sharded
 from hftrain.errors import UserError
 
 
@@ -31,7 +31,7 @@ class SftTrainer(StepTrainer):
         super().prepare()
         # A trunk's graph outlives its pass, which sharding engines and reentrant checkpointing do not allow.
         reentrant = (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant")
-        self.limits.trunks = engine_name() in ("single", "ddp") and not reentrant
+        self.limits.trunks = not (is_sharded() or reentrant)
         self.forward = choose_forward(self, self.run_config.packing.enabled, self.limits)
 
     def passes(self) -> AbstractContextManager[Any]:

@@ -12,7 +12,7 @@ import torch
 import transformers
 
 from hftrain.config.schema import Config
-from hftrain.engine import engine_name
+from hftrain.engine import engine_name, is_sharded
 from hftrain.errors import UserError, did_you_mean, missing_extra
 from hftrain.models.load import grow_embeddings, head_modules, load_weights, merged
 from hftrain.models.source import KINDS, resolve_model
@@ -106,7 +106,7 @@ def _check_continuable(saved: Any, config: Config, new_token_ids: Sequence[int])
 def _quantisation(dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
     if importlib.util.find_spec("bitsandbytes") is None:
         raise missing_extra("peft=qlora", "qlora")
-    sharded = engine_name() in ("deepspeed", "fsdp")
+    sharded = is_sharded()
     settings = transformers.BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
