@@ -97,8 +97,8 @@ class _OpenRow:
     def take(self, item: Item, limits: Limits, least_shared: int) -> bool:
         shared = common_length(self.items[-1].ids, item.ids)
         size, prefix = self.size + len(item.ids) - shared, min(self.prefix, shared)
-        # A long common prefix leaves half the budget free, or it would be shared with nothing.
-        fits = size <= max(limits.tokens, prefix + limits.tokens // 2) and len(self.items) != limits.examples
+        # A long common prefix leaves most of the budget free, or it would be shared with nothing.
+        fits = size <= max(limits.tokens, prefix + limits.tokens * 3 // 4) and len(self.items) != limits.examples
         if not fits or shared < least_shared:
             return False
         self.items.append(item)
