@@ -112,7 +112,9 @@ def _model_without_weights(job: Job) -> Any:
     config = job.config
     with torch.device("meta"):
         model = auto_class(config.method.model).from_config(
-            model_config_for(job), trust_remote_code=config.model.trust_remote_code
+            model_config_for(job),
+            dtype=weight_dtype(config, job.args),
+            trust_remote_code=config.model.trust_remote_code,
         )
         return add_adapter(model, config, [])
 

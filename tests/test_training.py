@@ -165,10 +165,12 @@ def test_a_dry_run_reports_what_the_real_run_does_and_writes_nothing(basic, tmp_
 
 def test_a_dry_run_sizes_a_model_that_does_not_fit_without_loading_it(basic, tmp_path, capsys):
     huge = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126, "num_attention_heads": 128}
-    transformers.LlamaConfig(**huge).save_pretrained(tmp_path / "huge")
+    transformers.LlamaConfig(**huge, dtype="float16").save_pretrained(tmp_path / "huge")
     tiny.make_tokenizer().save_pretrained(tmp_path / "huge")
     assert hftrain.train([*basic, f"model.name={tmp_path / 'huge'}", "dry_run=true"]).metrics["memory_bytes"] > 6e12
-    assert "will probably not fit" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert "will probably not fit" in printed
+    assert torch.cuda.is_available() or "cpu, float32" in printed, "the run's precision, not the saved one"
 
 
 def test_debug_profiles_a_few_steps_and_leaves_no_run(basic, tmp_path):
