@@ -6,8 +6,8 @@ forward pass (methods/dpo), and methods of its Trainer (methods/ema, runs/restor
 
 import ctypes
 import platform
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -43,19 +43,22 @@ def keep_head_gathered(model: Any) -> None:
 
 
 @contextmanager
-def lora_in_place(model: nn.Module) -> Iterator[None]:
-    """Add each plain LoRA update into its layer's output, where PEFT makes three more tensors of that size.
-
-    Those temporaries fragment the heap: without them a CPU run's peak memory is a fifth lower.
-    """
-    layers = [layer for layer in model.modules() if _is_plain_lora(layer)]
+def forward_replaced(layers: Sequence[nn.Module], forward: Callable[..., Tensor]) -> Iterator[None]:
     for layer in layers:
-        layer.forward = partial(_lora_forward, layer)
+        layer.forward = partial(forward, layer)
     try:
         yield
     finally:
         for layer in layers:
             del layer.forward
+
+
+def lora_in_place(model: nn.Module) -> AbstractContextManager[None]:
+    """Add each plain LoRA update into its layer's output, where PEFT makes three more tensors of that size.
+
+    Those temporaries fragment the heap: without them a CPU run's peak memory is a fifth lower.
+    """
+    return forward_replaced([layer for layer in model.modules() if _is_plain_lora(layer)], _lora_forward)
 
 
 def _is_plain_lora(layer: Any) -> bool:

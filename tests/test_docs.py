@@ -48,7 +48,7 @@ def check(words, monkeypatch):
         monkeypatch.undo()
     overrides = [word for word in words if re.match(r"[\w.]+=", word) and not word.startswith("hydra")]
     if "--multirun" in words:
-        overrides = [re.sub(r"=\w+\(.*?([\d.e-]+).*|=([^,\[]*),.*", r"=\1\2", word) for word in overrides]
+        overrides = [re.sub(r"=\w+\(.*?(\d[\d.e-]*).*|=([^,\[]*),.*", r"=\1\2", word) for word in overrides]
     own_file = [str(ROOT / word) for word in words[:2] if word.endswith(".yaml") and (ROOT / word).is_file()]
     config = load_config([*(own_file or REQUIRED), *overrides])
     checked_args(locate(config.method.arguments, "method.arguments"), config.args)

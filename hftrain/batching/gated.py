@@ -1,13 +1,15 @@
 """A gated MLP keeps four wide tensors for backward. Two of them follow cheaply from the others, so let them go."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.models.llama.modeling_llama import LlamaMLP
+
+from hftrain.patches import forward_replaced
 
 
 def gated_layers(model: nn.Module) -> list[nn.Module]:
@@ -22,16 +24,8 @@ def gated_layers(model: nn.Module) -> list[nn.Module]:
     ]
 
 
-@contextmanager
-def lean_gated_layers(model: nn.Module) -> Iterator[None]:
-    layers = gated_layers(model)
-    for layer in layers:
-        layer.forward = partial(_forward, layer)
-    try:
-        yield
-    finally:
-        for layer in layers:
-            del layer.forward
+def lean_gated_layers(model: nn.Module) -> AbstractContextManager[None]:
+    return forward_replaced(gated_layers(model), _forward)
 
 
 def _code(function: Any) -> Any:

@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from hftrain.config.schema import Config
+from hftrain.data.masks import ChatMasker
 from hftrain.data.records import IGNORE, BadRow, Example, Record
-from hftrain.data.tokens import Tokens, decode, runs
+from hftrain.data.tokens import SpanTokenizer, Tokens, decode, runs
 
 IDS = pa.list_(pa.int32())
 
@@ -25,6 +27,15 @@ class Encoder:
         """What was dropped or changed, by reason. `summary.REASONS` has the usual keys; a new key is shown as it is."""
         self.stop_token_ids: set[int] = set()
         """The tokens that have ended an answer."""
+
+    @cached_property
+    def masker(self) -> ChatMasker:
+        """Built on first use, so that documents need no chat template."""
+        return ChatMasker(self.config, self.tokenizer, self.counts)
+
+    @cached_property
+    def tokenize(self) -> SpanTokenizer:
+        return SpanTokenizer(self.tokenizer)
 
     def fit(self, records: Iterable[Record]) -> None:
         """See the training records before any is encoded. They are read only if this iterates over them."""

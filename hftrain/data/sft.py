@@ -5,22 +5,13 @@ from itertools import islice
 from typing import Any
 
 from hftrain.data.encoder import Encoder
-from hftrain.data.masks import ChatMasker, Escaper
+from hftrain.data.masks import Escaper
 from hftrain.data.records import IGNORE, BadRow, Example, Message, Record
 from hftrain.data.shapes import column_hint
-from hftrain.data.tokens import Marked, SpanTokenizer, Tokens, own_prefix
+from hftrain.data.tokens import Marked, Tokens, own_prefix
 
 
 class SftEncoder(Encoder):
-    @cached_property
-    def masker(self) -> ChatMasker:
-        """Built on first use, so that documents need no chat template."""
-        return ChatMasker(self.config, self.tokenizer, self.counts)
-
-    @cached_property
-    def tokenize(self) -> SpanTokenizer:
-        return SpanTokenizer(self.tokenizer)
-
     def settings(self) -> Any:
         return self.config.method.name
 

@@ -1,6 +1,5 @@
 """Prompts and answers as separate lists of tokens: the very tokens that `method=sft` would train on."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -8,20 +7,11 @@ import pyarrow as pa
 
 from hftrain.batching.rows import common_length
 from hftrain.data.encoder import IDS, Encoder
-from hftrain.data.masks import ChatMasker
 from hftrain.data.records import IGNORE, BadRow, Example, Message, Record
-from hftrain.data.tokens import SpanTokenizer, Tokens
+from hftrain.data.tokens import Tokens
 
 
 class AnswerEncoder(Encoder):
-    @cached_property
-    def masker(self) -> ChatMasker:
-        return ChatMasker(self.config, self.tokenizer, self.counts)
-
-    @cached_property
-    def tokenize(self) -> SpanTokenizer:
-        return SpanTokenizer(self.tokenizer)
-
     def settings(self) -> Any:
         return None
 
