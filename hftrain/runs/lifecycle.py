@@ -38,13 +38,15 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
     _check_saving(config, args)
     folder = Path(config.output_dir)
     devices = {"engine": engine_name(), "world_size": args.world_size, "zero3": is_deepspeed_zero3_enabled()}
+    record, recorded = Record(folder, {}), contextlib.ExitStack()
     with stop_signals() as stop, contextlib.ExitStack() as held:
 
         def take_folder() -> tuple[Start, dict[str, Any]]:
             held.enter_context(files.locked(folder))
             held.enter_context(logging_to(folder))
             start = plan_start(config, data_fingerprint, devices)
-            record = Record(folder, files.read_state(folder) if files.is_run(folder) else first_state(folder))
+            record.state = files.read_state(folder) if files.is_run(folder) else first_state(folder)
+            recorded.enter_context(record.outcome(stop))  # Already now, because telling the other ranks can fail.
             if start.needs_training or "engine" not in record.state:
                 record.state |= {"engine": devices["engine"], "world_size": args.world_size, **environment()}
             record.update(run_id=start.run_id, status="running", exit_code=None, error=None, data=data_summary)
@@ -52,11 +54,13 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
             record.take_failures()
             return start, record.state
 
-        with stop.timing(at_once=False):  # From here on, every outcome is recorded.
+        with stop.timing(at_once=False), recorded:  # From here on, every outcome is recorded.
             with _unless_stopped(stop):
-                start, state = ranks.from_main(take_folder)
-            run = Run(config, start, Record(folder, state), stop, data_fingerprint)
-            with run.record.outcome(stop), stop.timing(at_once=True):
+                start, record.state = ranks.from_main(take_folder)
+            if not is_main_process():
+                recorded.enter_context(record.outcome(stop))
+            run = Run(config, start, record, stop, data_fingerprint)
+            with stop.timing(at_once=True):
                 stop.check()
                 if not start.needs_training:
                     log.info("%s has finished training, at step %d.", folder, start.step)

@@ -10,7 +10,7 @@ import torch
 
 import hftrain.run
 from hftrain import Interrupted, UserError
-from hftrain.runs import checkpoints
+from hftrain.runs import checkpoints, ranks
 from hftrain.runs.folder import read_metrics, read_state
 from hftrain.runs.record import Record
 from hftrain.runs.stop import Stop
@@ -55,6 +55,20 @@ def test_a_signal_outside_training_ends_the_start_at_once(train, out, monkeypatc
         train("args.max_steps=2")
     assert stage == "plan_job" or read_state(out)["status"] == "interrupted"
     assert train("args.max_steps=2").model_dir.is_dir()
+
+
+@pytest.mark.parametrize(("signalled", "status"), [(True, "interrupted"), (False, "failed")])
+def test_a_rank_that_leaves_while_the_folder_is_taken_is_recorded(train, out, monkeypatch, signalled, status):
+    def peer_has_left(decide):
+        decide()
+        if signalled:
+            os.kill(os.getpid(), signal.SIGTERM)
+        raise RuntimeError("Connection closed by peer")
+
+    monkeypatch.setattr(ranks, "from_main", peer_has_left)
+    with pytest.raises(Interrupted if signalled else RuntimeError):
+        train()
+    assert read_state(out)["status"] == status
 
 
 def test_a_signal_waits_for_the_hook_that_is_running(train, tmp_path):
