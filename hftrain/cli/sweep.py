@@ -5,9 +5,7 @@ continues the interrupted one.
 """
 
 import gc
-import hashlib
 import importlib.util
-import json
 import re
 import shutil
 import tempfile
@@ -23,7 +21,8 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig
 
 from hftrain.config.compose import from_composed, hydra_overrides
-from hftrain.config.identity import defining_settings, origin
+from hftrain.config.defaults import Request
+from hftrain.config.identity import digest
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
@@ -105,11 +104,12 @@ class _Trials:
     def _configure(self, composed: DictConfig) -> Config:
         chosen = [word.lstrip("+") for word in HydraConfig.get().overrides.task]
         swept = [word for word in chosen if word.lstrip("~").partition("=")[0] not in self.fixed]
-        config = from_composed(composed)
+        self.root = Path(composed.output_dir or str(self.fixed.get("hydra.sweep.dir", DEFAULT_FOLDER)))
+        config = from_composed(
+            composed, chosen, lambda config, request: str(self.root / _folder_name(config, request, swept))
+        )
         if self.optuna and not config.optimized_metrics:
             raise UserError("Optuna needs to know what to optimize. Add, for example, optimized_metrics=eval_loss.")
-        self.root = Path(composed.output_dir or str(self.fixed.get("hydra.sweep.dir", DEFAULT_FOLDER)))
-        config.output_dir = str(self.root / _folder_name(config, swept))
         config.tracking.group = config.tracking.group or self.root.name
         log.info("\nTrial %d: %s", HydraConfig.get().job.num + 1, redact(" ".join(swept)))
         return config
@@ -143,15 +143,12 @@ class _Trials:
             raise HftrainError(f"{len(self.failed)} of {count} trials failed. Each one's train.log says why.")
 
 
-def _folder_name(config: Config, swept: list[str]) -> str:
+def _folder_name(config: Config, request: Request, swept: list[str]) -> str:
     """The swept values for people to read, then a digest that keeps different trials apart."""
-    digest = hashlib.sha256(
-        json.dumps([defining_settings(config), sorted(swept), *origin(config)], sort_keys=True).encode()
-    )
     labels = []
     for word in sorted(swept):
         key, _, value = word.partition("=")
         value = re.sub(r"\d\.\d{5,}(e-?\d+)?", lambda number: f"{float(number[0]):.3g}", redact(value, key))
         labels.append(f"{key.rpartition('.')[2]}-{value.rstrip('/').rpartition('/')[2]}")
     label = re.sub(r"[^\w.-]+", "", "_".join(labels))[:80] or "trial"
-    return f"{label}-{digest.hexdigest()[:6]}"
+    return f"{label}-{digest(config, request, sorted(swept))[:6]}"

@@ -1,7 +1,7 @@
 """Compose the config with Hydra: defaults, method, adapter, the user's file, the recipe, then overrides."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ from hydra.errors import HydraException, MissingConfigException, OverrideParseEx
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hftrain.config.defaults import Request, defaults_version, history
+from hftrain.config.identity import default_output_dir
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.schema import Config
 from hftrain.config.validate import validate
@@ -22,12 +24,16 @@ from hftrain.errors import UserError, did_you_mean
 GROUPS = ("method", "peft", "recipe")
 
 
-def load_config(argv: Sequence[str]) -> Config:
-    """The checked config for `[FILE.yaml] key=value ...`."""
+def _own_folder(config: Config, request: Request) -> str:
+    return config.output_dir or default_output_dir(config, request)
+
+
+def load_config(argv: Sequence[str], folder: Callable[[Config, Request], str] = _own_folder) -> Config:
+    """The checked config for `[FILE.yaml] key=value ...`. `folder` gives its output_dir."""
     overrides = hydra_overrides(argv)
     try:
         with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
-            return from_composed(compose("config", overrides))
+            return from_composed(compose("config", overrides), overrides, folder)
     except OverrideParseException as error:
         raise UserError(
             f"Cannot read the override {error.override.lstrip('+')!r}. Write key=value, and put a value with "
@@ -39,14 +45,20 @@ def load_config(argv: Sequence[str]) -> Config:
         raise UserError(f"{error} {error.__cause__ or ''}".strip()) from error
 
 
-def from_composed(composed: DictConfig) -> Config:
+def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callable[[Config, Request], str]) -> Config:
+    """The checked config, with the defaults that the run in its folder started with."""
     try:
         values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     except OmegaConfBaseException as error:
         raise UserError(
             f"{error.full_key}: {str(error).splitlines()[0]}. Set it, or write \\${{ for a literal ${{."
         ) from error
-    return validate(values)
+    config = validate(values)
+    from_file: Any = OmegaConf.to_container(ConfigStore.instance().load("hftrain_user_file.yaml").node)
+    request = Request.of(config, from_file, overrides)
+    config.output_dir = folder(config, request)
+    version = defaults_version(config)
+    return config if version == len(history()) else validate(request.under(version, config))
 
 
 def to_yaml(values: dict[str, Any]) -> str:

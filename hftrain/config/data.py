@@ -61,6 +61,15 @@ class ReadOptions(Section):
     """Whether `"` encloses a table's cells. `false` reads it as text. By default it is detected."""
     sheet: str | None = None
     """The sheet of a workbook in which several hold data."""
+    literal: bool = False
+    """Train lists and objects as their JSON text, and transcripts and reasoning tags as they are typed."""
+    ignore: list[str] = []
+    """Columns or keys to leave out although they would change what is learnt, such as `[images,messages.weight]`."""
+
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _one_name_is_a_list(cls, names: Any) -> Any:
+        return [name.strip() for name in names.split(",")] if isinstance(names, str) else names or []
 
     @field_validator("delimiter", mode="before")
     @classmethod
@@ -105,6 +114,8 @@ class DataConfig(ReadOptions):
     """The tokens of a chat that have a loss."""
     special_tokens: Literal["text", "parse"] = "text"
     """Whether a string such as `<|im_end|>` in the data is plain text, or is parsed as that token."""
+    classes: Literal["auto", "as_written"] = "auto"
+    """`auto` takes `Billing` and `billing`, or `1` and `1.0`, for one class, and refuses scores and lists."""
     skip_bad_rows: bool = False
     """Count and skip rows that cannot be read or encoded, instead of stopping at the first."""
     shuffle: bool = True

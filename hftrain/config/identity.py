@@ -1,9 +1,14 @@
 """Which settings define a run. The others may change between one start and the next."""
 
+import hashlib
+import json
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
+from hftrain.config.defaults import Request, fold, history
 from hftrain.config.schema import Config
+from hftrain.config.validate import validate
 
 _DEFINING = (
     *("method", "model", "peft", "data", "train_batch_size", "seed", "args"),
@@ -23,7 +28,7 @@ _FREE_ARGS = (
 _FREE_KEYS = {
     "method": ("*_learning_rate",),  # args.learning_rate holds the one that applies.
     "model": ("attn_implementation", "trust_remote_code"),
-    "data": ("eval", "eval_split", "skip_bad_rows"),
+    "data": ("eval", "eval_split", "skip_bad_rows", "ignore"),
     "args": _FREE_ARGS,
 }
 
@@ -36,7 +41,50 @@ def defining_settings(config: Config) -> dict[str, Any]:
             for key, value in values[section].items()
             if not any(fnmatchcase(key, pattern) for pattern in patterns)
         }
+    values["data"]["train"] = _each_source(values["data"]["train"])
     return {key: values[key] for key in _DEFINING}
+
+
+def defining_options(source: dict[str, Any]) -> dict[str, Any]:
+    """A source's keys. Those that came after the first release count only when they are set."""
+    first = history()[0]["base"]["data"] | dict.fromkeys(("path", "name", "weight"))
+    columns = {key: value for key, value in source["columns"].items() if value or key in first["columns"]}
+    return {key: value for key, value in source.items() if key in first or (value and key != "ignore")} | {
+        "columns": columns
+    }
+
+
+def _each_source(entry: Any) -> Any:
+    if isinstance(entry, list):
+        return [_each_source(item) for item in entry]
+    return defining_options(entry) if isinstance(entry, dict) else entry
+
+
+def digest(config: Config, request: Request, *more: Any) -> str:
+    """Names an experiment, the same in every release: what the user set, over the first release's defaults."""
+    settings = defining_settings(validate(request.under(1, config)))
+    released, introduced = fold(history()[:1], request.groups), fold(history()[::-1], request.groups)
+    named = _without_later_defaults(settings, released, introduced, request.given)
+    return hashlib.sha256(json.dumps([named, *more, *_origin(config)], sort_keys=True).encode()).hexdigest()
+
+
+def default_output_dir(config: Config, request: Request) -> str:
+    """A name that every rank and every restart agrees on, and that differs between experiments."""
+    name = request.under(1, config)["model"]["name"] or "model"
+    model = re.sub(r"[^\w.-]+", "-", name.rstrip("/").rpartition("/")[2])
+    return f"runs/{model}-{config.method.name}-{digest(config, request)[:8]}"
+
+
+def _without_later_defaults(values: dict[str, Any], released: Any, introduced: Any, given: Any) -> dict[str, Any]:
+    """A key that a later release added counts only if the user set it, to other than its first default."""
+    kept = {}
+    for key, value in values.items():
+        inside = given.get(key, {}) if isinstance(given, dict) else given
+        if key in released and isinstance(value, dict) and isinstance(released[key], dict):
+            kept[key] = _without_later_defaults(value, released[key], introduced[key], inside)
+        elif key in released or key not in introduced or (inside != {} and value != introduced[key]):
+            kept[key] = value
+    return kept
 
 
 def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -47,6 +95,6 @@ def flatten(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def origin(config: Config) -> list[str]:
+def _origin(config: Config) -> list[str]:
     """Where a run starts from. It tells default folders apart, but a resume need not repeat it."""
     return [config.resume_from, config.resume_mode] if config.resume_from else []

@@ -38,6 +38,8 @@ class ModelConfig(OpenSection):
     """As in `from_pretrained`."""
     chat_template: str | None = None
     """A Jinja file, Jinja text, or a model whose template to use in place of the tokenizer's own."""
+    template_tokens: Literal["all", "chat"] = "all"
+    """Which of that template's tokens to add to the vocabulary. `chat` leaves out those for tools and reasoning."""
     new_tokens: list[str] = []
     """Special tokens to add. Their embeddings are trained and saved, also under LoRA."""
     trust_remote_code: bool = False

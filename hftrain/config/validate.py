@@ -1,14 +1,10 @@
 """Check composed values against the schema and against each other, before anything heavy is imported."""
 
-import hashlib
-import json
-import re
 from typing import Any
 
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from hftrain.config.identity import defining_settings, origin
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.schema import Config
 from hftrain.errors import UserError, did_you_mean
@@ -56,7 +52,6 @@ def validate(values: dict[str, Any]) -> Config:
     default_rate = method.full_learning_rate if config.peft.name == "none" else method.adapter_learning_rate
     if default_rate:  # Otherwise it follows from the model, once that is known.
         config.args.setdefault("learning_rate", default_rate)
-    config.output_dir = config.output_dir or _default_output_dir(config)
     return config
 
 
@@ -127,12 +122,3 @@ def _unknown_key(key: str) -> str:
     elsewhere = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
     hint = f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys)
     return f"Unknown key {key}.{hint or ' docs/config.md lists the keys.'}"
-
-
-def _default_output_dir(config: Config) -> str:
-    """A name that every rank and every restart agrees on, and that differs between experiments."""
-    digest = hashlib.sha256(
-        json.dumps([defining_settings(config), *origin(config)], sort_keys=True).encode()
-    ).hexdigest()[:8]
-    model = re.sub(r"[^\w.-]+", "-", (config.model.name or "model").rstrip("/").rpartition("/")[2])
-    return f"runs/{model}-{config.method.name}-{digest}"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from hftrain.console import log
-from hftrain.data.records import MAX_ROW_CHARACTERS
+from hftrain.data.limits import MAX_ROW_CHARACTERS
 from hftrain.errors import UserError
 
 _COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}

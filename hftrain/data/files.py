@@ -11,7 +11,8 @@ from typing import IO, Any
 from hftrain.config.data import ReadOptions
 from hftrain.data.decoding import TOO_LONG, UNDECODED, bounded_lines, is_undecoded, open_bytes, open_text
 from hftrain.data.json_rows import Bookmark, read_json
-from hftrain.data.records import MAX_ROW_CHARACTERS, Row, RowError
+from hftrain.data.limits import MAX_ROW_CHARACTERS
+from hftrain.data.records import Row, RowError
 from hftrain.data.tables import find_layout, read_delimited, read_workbook
 from hftrain.errors import UserError
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 from hftrain.data.decoding import TOO_LONG, UNDECODED, bounded_lines, is_undecoded
-from hftrain.data.records import MAX_NESTING, MAX_ROW_CHARACTERS, BadRow, Row, RowError, is_message
+from hftrain.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
+from hftrain.data.records import BadRow, Row, RowError, is_message
 from hftrain.errors import UserError
 
 _WRAPPERS = ("data", "rows", "examples", "records", "items", "train")

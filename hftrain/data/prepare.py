@@ -144,6 +144,7 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
         "sources": [entry(part) for part in parts],
         "eval_sources": [entry(part) for part in held_out],
         "eval_examples": sum(len(part.stats) for part in held_out),
+        "eval_fingerprint": hashlib.sha256(b"".join(part.stats["digest"].tobytes() for part in held_out)).hexdigest(),
         "eval_overlap": sum(int(np.isin(part.stats["digest"], stats["digest"]).sum()) for part in held_out),
     }
 

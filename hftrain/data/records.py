@@ -6,8 +6,6 @@ from typing import Any
 from hftrain.errors import UserError
 
 IGNORE = -100
-MAX_ROW_CHARACTERS = 16_000_000
-MAX_NESTING = 64
 
 # `role` and `content` (a string); where the row has them, `reasoning_content`, `tool_calls`, `tool_call_id` and
 # `name`; and `weight: 0` on an assistant turn that is not to be learnt.

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Literal
 
 from hftrain.config.data import DataConfig, SourceConfig
+from hftrain.config.identity import defining_options
 from hftrain.console import log
 from hftrain.data.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
 from hftrain.data.json_rows import Bookmark
@@ -90,7 +91,7 @@ class Source:
 
     def digest(self, sampled: bool = False) -> str:
         """Names the content and how it is read. `sampled` takes only the size and both ends of each file."""
-        settings = self.config.model_dump(exclude={"path", "name", "weight"})
+        settings = defining_options(self.config.model_dump(exclude={"path", "name", "weight"}))
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
         for file in self.files:
             if file.path is None:

@@ -12,7 +12,8 @@ from typing import IO, Any
 
 from hftrain.config.data import ReadOptions
 from hftrain.data.decoding import TOO_LONG, UNDECODED, bounded_lines, is_undecoded
-from hftrain.data.records import MAX_ROW_CHARACTERS, Row, RowError
+from hftrain.data.limits import MAX_ROW_CHARACTERS
+from hftrain.data.records import Row, RowError
 from hftrain.data.shapes import known_names, plain_name
 from hftrain.errors import UserError
 

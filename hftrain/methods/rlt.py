@@ -15,8 +15,9 @@ from hftrain.config.schema import Config
 from hftrain.data.records import IGNORE, Example, Record
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
-from hftrain.methods.grpo import GrpoArguments, GrpoTrainer, PromptEncoder
+from hftrain.methods.grpo import GrpoArguments, GrpoTrainer
 from hftrain.methods.padding import pad, pad_inputs
+from hftrain.methods.prompts import PromptEncoder
 from hftrain.methods.rlt_layout import TEACHER_SYSTEM, Layouts, cut_explanation, question_and_solution
 from hftrain.methods.with_trl import prepare_frozen
 from hftrain.models.load import load_trained, merged

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from hftrain.config.defaults import fold, history
 from hftrain.config.identity import defining_settings, flatten
 from hftrain.config.schema import Config
 from hftrain.console import log
@@ -31,8 +32,10 @@ def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
 def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, source: Path) -> bool:
     """Whether the settings differ from `old`. They may only with accept_changes."""
     new = settings_of(config, data_fingerprint)
-    defaults = settings_of(Config.model_validate({}), "")  # A key that a later release added was at its default before.
-    pairs = {key: (old.get(key, defaults.get(key)), new.get(key, defaults.get(key))) for key in sorted(old | new)}
+    # `old` lacks the keys that later releases added. This is how they behaved until then.
+    groups = {"method": config.method.name, "peft": config.peft.name}
+    before = flatten(fold([entry.get("earlier", {}) for entry in history()[::-1]], groups))
+    pairs = {key: (old.get(key, before.get(key)), new.get(key, before.get(key))) for key in sorted(old | new)}
     changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
     if not (old.get(WEIGHTS) and new.get(WEIGHTS)):
         changed.pop(WEIGHTS, None)

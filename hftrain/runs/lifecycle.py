@@ -9,6 +9,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
+from hftrain.config.defaults import defaults_version
 from hftrain.config.runs import saving_arguments
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
@@ -49,6 +50,7 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
             recorded.enter_context(record.outcome(stop))  # Already now, because telling the other ranks can fail.
             if start.needs_training or "engine" not in record.state:
                 record.state |= {"engine": devices["engine"], "world_size": args.world_size, **environment()}
+            record.state["defaults"] = defaults_version(config)
             record.update(run_id=start.run_id, status="running", exit_code=None, error=None, data=data_summary)
             write_config(config)
             record.take_failures()
@@ -117,6 +119,7 @@ class Run:
         self._identity = {
             "run_id": start.run_id,
             "settings": settings_of(config, data_fingerprint),
+            "defaults": record.state["defaults"],
             "length": length_of(config),
             "base_weights": start.base_weights,
             "base_identity": start.base_weights and weights_identity(start.base_weights),

@@ -19,7 +19,7 @@ import pyarrow.parquet
 import pytest
 
 from hftrain.config.data import DataConfig
-from hftrain.data.records import MAX_NESTING, MAX_ROW_CHARACTERS
+from hftrain.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
 from hftrain.data.sources import read_records
 from hftrain.errors import UserError
 
