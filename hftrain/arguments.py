@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
+from hftrain.config.credentials import keep_credentials_unsaved
 from hftrain.config.runs import saving_arguments
 from hftrain.config.schema import Config
 from hftrain.config.targets import locate
@@ -55,6 +56,7 @@ def build_arguments(config: Config, splits_steps: bool) -> Any:
         args = cls(**values, output_dir=config.output_dir, seed=config.seed)
     except (ValueError, TypeError, ImportError) as error:
         raise UserError(f"args: {error}") from error
+    keep_credentials_unsaved(args, config.args)
     zero = args.deepspeed_plugin
     if zero and zero.zero_stage == 3 and not zero.hf_ds_config.is_true(f"zero_optimization.{_GATHER}"):
         raise UserError(f"ZeRO-3 would save no weights. Set {_GATHER} (in an Accelerate file, zero3_save_16bit_model).")

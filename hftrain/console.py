@@ -6,6 +6,8 @@ import warnings
 
 from rich.console import Console
 
+from hftrain.masking import masked
+
 log = logging.getLogger("hftrain")
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
@@ -29,12 +31,13 @@ def is_main_process() -> bool:
 
 class _TerminalHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        message = masked(record.getMessage())
         if record.levelno >= logging.ERROR:
-            console.print(f"Error: {record.getMessage()}", style="red")
+            console.print(f"Error: {message}", style="red")
         elif is_main_process() and record.levelno == logging.WARNING:
-            console.print(f"Warning: {record.getMessage()}", style="yellow")
+            console.print(f"Warning: {message}", style="yellow")
         elif is_main_process():
-            console.print(record.getMessage())
+            console.print(message)
 
 
 def set_up_output() -> None:

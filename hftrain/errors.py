@@ -3,11 +3,16 @@
 import difflib
 from collections.abc import Iterable
 
+from hftrain.masking import masked
+
 
 class HftrainError(Exception):
     """A failure that its message explains in full, so the command line shows no traceback."""
 
     exit_code = 1
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(masked(part) if isinstance(part, str) else part for part in parts))
 
 
 class UserError(HftrainError):

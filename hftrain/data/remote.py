@@ -1,18 +1,22 @@
 """Fetch data from a URL or the Hub. The files are then read like any others, so no type is guessed."""
 
+import base64
 import hashlib
 import json
 import os
 import re
 import shutil
 import urllib.request
+from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes
 
 from filelock import FileLock
 
+from hftrain.config.credentials import redact_settings, redact_urls
 from hftrain.config.data import SourceConfig
+from hftrain.config.urls import REDACTED, split_url
 from hftrain.console import log
 from hftrain.errors import UserError
 
@@ -33,34 +37,38 @@ def cache_folder(name: str) -> Path:
 
 
 def public_url(url: str) -> str:
-    """The URL without its query or login, which may be secrets."""
-    parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    """The URL without its login, query and fragment, which may be secrets."""
+    parts = split_url(redact_settings(url, ("data", "train")))
+    return parts.scheme + parts.place
 
 
 def download(url: str) -> Path:
     """The local copy of a URL, fetched again unless the server says that it is unchanged."""
+    address, login = _address_and_login(url)
+    # The whole URL counts: only the server knows whether a parameter or a login selects other data.
     target = cache_folder("downloads") / hashlib.sha256(url.encode()).hexdigest()[:32]
     stamp, partial = target.with_suffix(".version"), target.with_suffix(".partial")
     with FileLock(target.with_suffix(".lock")):
         try:
-            with urllib.request.urlopen(url, timeout=60) as reply:
+            with urllib.request.build_opener(login).open(address, timeout=60) as reply:
                 size = int(reply.headers.get("Content-Length", -1))
                 version = reply.headers.get("ETag") or reply.headers.get("Last-Modified")
                 if version and target.exists() and stamp.exists() and stamp.read_text() == f"{version} {size}":
                     return target
                 ranged = size >= PARALLEL_BYTES and reply.headers.get("Accept-Ranges") == "bytes"
                 partial.unlink(missing_ok=True)
-                if not (ranged and _download_in_parallel(reply.url, partial)):
+                if not (ranged and _download_in_parallel(reply.url, login.headers_for(reply.url), partial)):
                     with partial.open("wb") as file:
                         shutil.copyfileobj(reply, file)
             if size not in (-1, partial.stat().st_size):
                 raise OSError(f"only {partial.stat().st_size:,} of {size:,} bytes arrived")
         except (OSError, HTTPException, ValueError) as error:
             partial.unlink(missing_ok=True)
-            cause = type(error).__name__ if isinstance(error, HTTPException | ValueError) else error
+            cause = type(error).__name__ if isinstance(error, HTTPException | ValueError) else redact_urls(str(error))
             if not target.exists():
-                raise UserError(f"Cannot download {public_url(url)}: {cause}. Check the address.") from None
+                refused = getattr(error, "code", None) in (401, 403)
+                remedy = "Check its login, or renew its signature" if refused else "Check the address"
+                raise UserError(f"Cannot download {public_url(url)}: {cause}. {remedy}.") from None
             log.warning("Cannot download %s (%s). Using the copy from an earlier run.", public_url(url), cause)
             return target
         partial.replace(target)
@@ -68,13 +76,56 @@ def download(url: str) -> Path:
     return target
 
 
-def _download_in_parallel(url: str, path: Path) -> bool:
+class _Login(urllib.request.BaseHandler):
+    """Sends `user:password` to the server that the URL names, and to no other that it redirects to."""
+
+    def __init__(self, address: str, login: str) -> None:
+        user, _, password = login.partition(":")
+        encoded = base64.b64encode(unquote_to_bytes(user) + b":" + unquote_to_bytes(password)).decode()
+        self._headers = {"Authorization": f"Basic {encoded}"} if login else {}
+        self._server = _server(address)
+
+    def headers_for(self, address: str) -> dict[str, str]:
+        is_upgrade = _server(address) == self._server.replace("http://", "https://")
+        return self._headers if _server(address) == self._server or is_upgrade else {}
+
+    def http_request(self, request: urllib.request.Request) -> urllib.request.Request:
+        for name, value in self.headers_for(request.full_url).items():
+            request.add_unredirected_header(name, value)
+        return request
+
+    https_request = http_request
+
+
+def _server(address: str) -> str:
+    parts = split_url(address)
+    return f"{parts.scheme}{parts.place.partition('/')[0]}".lower()
+
+
+def _address_and_login(url: str) -> tuple[str, _Login]:
+    if REDACTED in url:
+        raise UserError(
+            f"The credentials in the address of {public_url(url)} were left out when this config was stored. "
+            "Give the whole address again, at the end of the command: data.train=URL or data.eval=URL"
+        )
+    parts = split_url(url)
+    if parts.is_ambiguous:
+        raise UserError(
+            f"Cannot tell where the password ends in the address of {public_url(url)}. "
+            "Write each @ that is not the one before the host as %40."
+        )
+    address = str(replace(parts, login="", fragment=""))
+    return address, _Login(address, parts.login)
+
+
+def _download_in_parallel(url: str, headers: dict[str, str], path: Path) -> bool:
     try:
         import hf_transfer
     except ImportError:
         return False
     try:
-        hf_transfer.download(url, str(path), _CONNECTIONS, _CHUNK_BYTES, parallel_failures=3, max_retries=5)
+        options = {"parallel_failures": 3, "max_retries": 5, "headers": headers}
+        hf_transfer.download(url, str(path), _CONNECTIONS, _CHUNK_BYTES, **options)
     except Exception:  # It raises nothing narrower.
         log.warning("The parallel download of %s failed. Using one connection.", public_url(url))
         return False

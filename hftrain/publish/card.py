@@ -10,6 +10,7 @@ from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import HTTPError
 
 import hftrain
+from hftrain.config.credentials import redact_settings
 from hftrain.config.hub import HubConfig
 from hftrain.config.schema import Config
 from hftrain.console import log
@@ -60,6 +61,8 @@ hftrain config.yaml
 
 
 def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) -> None:
+    config = config.model_copy(deep=True)
+    config.data.system = redact_settings(config.data.system, ("data", "system"))
     base = config.model.name or ""
     is_adapter = (folder / "adapter_config.json").is_file()
     shown_base = f"[{as_text(base)}](https://huggingface.co/{base})" if is_hub_id(base) else as_text(public_name(base))
@@ -88,7 +91,7 @@ def card_for_hub(folder: Path, repo: str, hub: HubConfig) -> str:
     if hub.license and hub.license != card.data.license:
         card.data.license, card.data.license_name, card.data.license_link = hub.license, None, None
     line = name_line(repo)
-    if "load_model(model, " in card.text:  # A plain module needs its files on disk.
+    if re.search(r"^load_model\(model, ", card.text, re.MULTILINE):  # A plain module needs its files on disk.
         line = f'from huggingface_hub import snapshot_download\nname = snapshot_download("{repo}")'
     card.text = _NAME_LINE.sub(lambda _: line, card.text, count=1).replace("In this folder:\n\n", "", 1)
     if results := evaluation_results(folder.parent, hub.card_samples):

@@ -1,5 +1,6 @@
 """Check that a repository can be written, and upload final/ to it in one commit."""
 
+import shlex
 from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
@@ -56,7 +57,7 @@ def push_final(output_dir: Path, hub: HubConfig) -> str:
     except (HTTPError, OSError, RuntimeError, ValueError) as error:
         raise HftrainError(
             f"The push to {hub.repo} failed: {_explain(error)} The model is safe in {folder}. "
-            f"To try again: hftrain push {output_dir} hub.repo={hub.repo}"
+            f"To try again: hftrain push {shlex.quote(str(output_dir))} hub.repo={hub.repo}"
         ) from error
 
 

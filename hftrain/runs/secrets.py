@@ -4,14 +4,17 @@ import os
 import re
 from typing import Any
 
-REDACTED = "<redacted>"
-# Not every name that ends in "token": pad_token and eos_token are settings.
-_SECRET_NAME = re.compile(
+from hftrain.config.credentials import redact_settings, redact_urls
+from hftrain.config.urls import REDACTED
+from hftrain.masking import masked
+
+_BEARER = re.compile(r"(?<=Bearer )[\w.~+/=-]{12,}")
+_FORMAT_1_NAME = re.compile(
     r"^token$|(^|_)((hf|hub|api|auth|access|bot|bearer|session|github|gh|slack)_token|api_?key|(access|secret|private)_key"
     r"|secret|password|passwd|credentials?|authorization|webhook(_url)?)$",
     re.IGNORECASE,
 )
-_SECRET_TEXT = re.compile(
+_FORMAT_1_TEXT = re.compile(
     r"\bhf_[A-Za-z0-9]{30,}"
     r"|(?<=://)[^/\s@]+(?=@)"
     r"|(?<=Bearer )[\w.~+/=-]{12,}"
@@ -19,17 +22,22 @@ _SECRET_TEXT = re.compile(
 )
 
 
-def redact(value: Any, name: str = "") -> Any:
-    """A copy of a text or of nested settings, with each secret replaced."""
+def redact(value: Any) -> Any:
+    """A copy of a message or of a whole config, with each secret replaced."""
+    return _BEARER.sub(REDACTED, redact_urls(masked(value))) if isinstance(value, str) else redact_settings(value)
+
+
+def as_in_format_1(value: Any, name: str = "") -> Any:
+    """Settings as format 1 stored them, which redacted by pattern, in text too. Only for comparing with its seals."""
     if isinstance(value, dict):
-        return {key: redact(item, str(key)) for key, item in value.items()}
+        return {key: as_in_format_1(item, str(key)) for key, item in value.items()}
     if isinstance(value, list):
-        return [redact(item, name) for item in value]
+        return [as_in_format_1(item, name) for item in value]
     if not isinstance(value, str) or not value:
         return value
-    if _SECRET_NAME.search(name):
+    if _FORMAT_1_NAME.search(name):
         return REDACTED
     for variable, secret in os.environ.items():
-        if len(secret) >= 12 and secret in value and (_SECRET_NAME.search(variable) or variable.endswith("_TOKEN")):
+        if len(secret) >= 12 and secret in value and (_FORMAT_1_NAME.search(variable) or variable.endswith("_TOKEN")):
             value = value.replace(secret, REDACTED)
-    return _SECRET_TEXT.sub(lambda match: (match["name"] or "") + REDACTED, value)
+    return _FORMAT_1_TEXT.sub(lambda match: (match["name"] or "") + REDACTED, value)

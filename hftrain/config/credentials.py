@@ -1,0 +1,119 @@
+"""Take the credentials out of settings that are to be stored, and refuse to run settings that have lost theirs."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from hftrain.config.roles import Key, Role, each_setting, is_credential, map_settings, role_of
+from hftrain.config.urls import REDACTED, credentials_in, is_url, redact_url
+from hftrain.errors import UserError
+from hftrain.masking import mask
+
+REDACTED_IN_TEXT = "<redacted secret>"
+"""Text may say `<redacted>` of its own accord, so a secret that was taken out of text leaves another mark."""
+
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_URL_IN_LINE = re.compile(r"(?<![a-z0-9+.-])[a-z][a-z0-9+.-]*://[^\s'\"]*[^\s'\".,:;)]", re.IGNORECASE)
+_SHELL_WORD = r"""(?P<value>'[^']*'|"[^"]*"|[^\s'";&|]+)"""
+_ASSIGNMENT = re.compile(rf"(?<![\w?&-])(?:--(?P<option>[\w-]+)[= ]|(?P<variable>[\w-]+)(?:=|: )){_SHELL_WORD}")
+_AUTHORIZATION = re.compile(r"(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}|((?<!\S)(?:-u|--user) ['\"]?[^\s:$]+:)[^\s'\"$]{4,}")
+_MIN_SECRET_IN_ENVIRONMENT = 12  # A shorter value would match ordinary words.
+_MIN_SECRET_IN_MESSAGE = 6
+
+
+def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = redact_url) -> Any:
+    """A copy that is fit to be stored. Only credentials differ."""
+
+    def redact(key: Key, value: Any) -> Any:
+        role = role_of(key, value)
+        if role is Role.CREDENTIAL:  # Where only the value gave it away, the name alone would not explain the mark.
+            return REDACTED if _has_lost_a_secret(key, REDACTED) else REDACTED_IN_TEXT
+        if not isinstance(value, str):
+            return value
+        if role is Role.LOCATION:
+            return _without_known_secrets(url(value) if is_url(value) else value, REDACTED)
+        return redact_line(value) if role is Role.COMMAND else _without_known_secrets(value, REDACTED_IN_TEXT)
+
+    return map_settings(redact, values, key)
+
+
+def redact_line(line: str) -> str:
+    """A shell line or a message, without the credentials in its URLs, headers and assignments."""
+
+    def assignment(found: re.Match[str]) -> str:
+        value = found["value"].strip("'\"")
+        is_indirect = value.startswith(("$", "`")) or value in ("Bearer", "Basic")
+        if is_indirect or not is_credential(found["option"] or found["variable"], value):
+            return found[0]
+        return found[0].removesuffix(found["value"]) + REDACTED
+
+    line = _AUTHORIZATION.sub(lambda found: (found[1] or found[2]) + REDACTED, redact_urls(line))
+    return _ASSIGNMENT.sub(assignment, line)
+
+
+def redact_urls(message: str) -> str:
+    return _without_known_secrets(_URL_IN_LINE.sub(lambda found: redact_url(found[0]), message), REDACTED)
+
+
+def known_secrets(text: str) -> dict[str, str]:
+    """What is a secret wherever it stands, and how to describe it."""
+    found = dict.fromkeys(_HUB_TOKEN.findall(text), "a Hugging Face token")
+    for name, value in os.environ.items() if len(text) >= _MIN_SECRET_IN_ENVIRONMENT else ():
+        if len(value) >= _MIN_SECRET_IN_ENVIRONMENT and value in text and _is_secret_variable(name, value):
+            found[value] = f"the value of the environment variable {name}"
+    return found
+
+
+def mask_credentials(values: Any, key: Key = ()) -> None:
+    """Keep these settings' credentials out of every later message."""
+    for name, value in each_setting(values, key):
+        text, role = str(value), role_of(name, value)
+        pieces = dict.fromkeys(known_secrets(text), REDACTED)
+        if role is Role.CREDENTIAL:
+            pieces[text] = REDACTED
+        elif role is Role.LOCATION and is_url(text):
+            pieces |= credentials_in(text)
+        elif role is Role.COMMAND:
+            pieces[text] = redact_line(text)
+        for secret, shown in pieces.items():
+            if secret != shown and len(secret) >= _MIN_SECRET_IN_MESSAGE:
+                mask(secret, shown)
+
+
+def refuse_removed_secrets(values: Any, key: Key = ()) -> None:
+    """A stored config has a mark in the place of each secret, and a mark is no value to run with."""
+    names = [".".join(name) for name, value in each_setting(values, key) if _has_lost_a_secret(name, value)]
+    if names := list(dict.fromkeys(re.sub(r"^(data\.(train|eval))\..*", r"\1", name) for name in names)):
+        raise UserError(
+            f"{', '.join(names)}: what looked like a secret was left out when this config was stored, and {REDACTED} "
+            f"stands in its place. Give the value again, at the end of the command: "
+            f"{' '.join(f'{name}=VALUE' for name in names)}"
+        )
+
+
+def keep_credentials_unsaved(arguments: Any, given: dict[str, Any]) -> None:
+    """Trainer pickles its arguments into each checkpoint, and hands `to_dict()` to the trackers."""
+    stored = {name: value for name, value in redact_settings(given, ("args",)).items() if value != given[name]}
+    if stored:
+        to_dict, ours = arguments.to_dict, ("to_dict", "__getstate__")
+        arguments.to_dict = lambda: to_dict() | stored
+        arguments.__getstate__ = lambda: {key: item for key, item in vars(arguments).items() if key not in ours} | stored
+
+
+def _has_lost_a_secret(key: Key, value: Any) -> bool:
+    if not isinstance(value, str) or "<redacted" not in value:
+        return False
+    # A mark looks like a token of the vocabulary, so ask what the setting would be with a secret in its place.
+    role = role_of(key, value.replace(REDACTED, "some-secret-0123"))
+    return REDACTED_IN_TEXT in value or (REDACTED in value and role not in (Role.TEXT, Role.ARGUMENT))
+
+
+def _is_secret_variable(name: str, value: str) -> bool:
+    return is_credential("token" if name.endswith("_TOKEN") else name, value)
+
+
+def _without_known_secrets(text: str, mark: str) -> str:
+    for secret in sorted(known_secrets(text), key=len, reverse=True):
+        text = text.replace(secret, mark)
+    return text

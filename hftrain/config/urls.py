@@ -1,0 +1,153 @@
+"""Which parts of a URL are credentials, and which say what data it names."""
+
+import hashlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from urllib.parse import unquote
+
+REDACTED = "<redacted>"
+
+_SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_HOST = re.compile(r"(\[[^\]]+\]|[^\s/?#@:]*)(:\d+)?(?=[/?#]|\Z)")
+# Logins, and the parts of the signatures of S3, Google Cloud, CloudFront and Azure. A renewed link changes only these.
+_ACCESS_PARAMETER = re.compile(
+    r"(x-)?(amz|goog|oss|oauth)[-_].*"
+    r"|.*(token|signature|credentials?|secret|password|passwd|jwt|auth|authorization|hmac|ticket|expires|expiry|sig)"
+    r"|.*(api|access|auth|private|secret|subscription)[-_]?key([-_]?id)?|.*session([-_]?id)?|googleaccessid"
+    r"|pwd|pass|bearer|sas|exp|nonce|policy|key-pair-id|s[eiprstv]|s[ipr][pt]|spr|ses|sk[eostv]|sk[ot]id",
+    re.IGNORECASE,
+)
+# A key at one server, and a file's name at another.
+_AMBIGUOUS_PARAMETER = re.compile(r".*key|code|pin|otp", re.IGNORECASE)
+_PLAIN_PARAMETER = re.compile(
+    r"alt|branch|commit|config|confirm|data|dataset|date|dl|download|export|file|file_?name|format|gid|id|lang|language"
+    r"|limit|model|name|offset|output|page|part|path|raw|ref|rev|revision|shard|sheet|single|split|subset|table|tag"
+    r"|type|usp|version|version_?id|view|api-version",
+    re.IGNORECASE,
+)
+_TOO_SHORT_FOR_A_SECRET = 4
+_SECRET_IN_PATH = re.compile(
+    r"((?:hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/|api\.telegram\.org/bot|;jsessionid=))[^?#]+",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Url:
+    """The parts as they were typed. urllib's own parser takes a `/`, `?` or `#` in a password for its end."""
+
+    scheme: str
+    login: str
+    place: str
+    """The host and the path."""
+    parameters: list[str]
+    fragment: str
+    is_ambiguous: bool = False
+    """The host could begin at more than one `@`."""
+
+    def __str__(self) -> str:
+        login, query = self.login and f"{self.login}@", "&".join(self.parameters)
+        return f"{self.scheme}{login}{self.place}{query and '?' + query}{self.fragment and '#' + self.fragment}"
+
+
+def is_url(text: str) -> bool:
+    return bool(_SCHEME.match(text))
+
+
+def split_url(url: str) -> Url:
+    scheme, _, rest = url.partition("://")
+    authority = re.split(r"[/?#]", rest, maxsplit=1)[0]
+    start, is_ambiguous = authority.rfind("@") + 1, False
+    host = _HOST.match(rest, start)
+    # In `me:a/b@host`, `me:a` is no host. In `me:a@b/c@host`, `b` could be one.
+    if not host or (start and not re.search(r"[.:]|^localhost$", host[0])):
+        later = [at.end() for at in re.finditer("@", rest) if at.start() >= start and _HOST.match(rest, at.end())]
+        if later:
+            start, is_ambiguous = later[-1], bool(host) or len(later) > 1
+    address, _, fragment = rest[start:].partition("#")
+    place, _, query = address.partition("?")
+    return Url(f"{scheme}://", rest[:start][:-1], place, query.split("&") if query else [], fragment, is_ambiguous)
+
+
+def redact_url(url: str) -> str:
+    """The URL with a mark in the place of each part that may be a credential."""
+    parts = split_url(url)
+    hidden = replace(
+        parts,
+        login=REDACTED if _is_secret_login(parts) else parts.login,
+        place=_SECRET_IN_PATH.sub(rf"\1{REDACTED}", parts.place),
+        parameters=[item if _is_plain(item) else _with_value(item, REDACTED) for item in parts.parameters],
+        fragment=parts.fragment and REDACTED,
+    )
+    return url if hidden == parts else str(hidden)
+
+
+def unsigned_url(url: str, conceal: Callable[[str], str] = str) -> str:
+    """What the URL names, which a renewed login or signature leaves alone.
+
+    A parameter that may be either a credential or part of the name stays, and goes through `conceal`.
+    """
+    parts = split_url(url)
+    kept = [item for item in parts.parameters if not _ACCESS_PARAMETER.fullmatch(_name(item))]
+    unsigned = replace(
+        parts,
+        login="" if _is_secret_login(parts) else parts.login,
+        place=_SECRET_IN_PATH.sub(rf"\1{REDACTED}", parts.place),
+        parameters=[item if _is_plain(item) else conceal(item) for item in kept],
+        fragment="",
+    )
+    return url if unsigned == parts else str(unsigned)
+
+
+def comparable_url(url: str) -> str:
+    """`unsigned_url`, fit to be stored. Its digests show a change, and are too short to confirm a guessed secret."""
+
+    def digest(item: str) -> str:
+        short = hashlib.sha256(item.encode(errors="replace")).hexdigest()[:4]
+        return _with_value(item, f"<redacted-{short}>")
+
+    return unsigned_url(url, digest)
+
+
+def credentials_in(url: str) -> dict[str, str]:
+    """Each piece that `redact_url` hides, with its delimiter or name, and what is shown in its place."""
+    parts = split_url(url)
+    found = {item: _with_value(item, REDACTED) for item in parts.parameters if not _is_plain(item)}
+    if _is_secret_login(parts):
+        found[f"//{parts.login}@"] = f"//{REDACTED}@"
+    return found | {url: redact_url(url)} if redact_url(url) != url else {}
+
+
+def _is_secret_login(parts: Url) -> bool:
+    """On the web a lone user name is often a token. In `ssh://git@host` it is not."""
+    return bool(parts.login) and (":" in parts.login or "http" in parts.scheme.lower()) and not _is_variable(parts.login)
+
+
+def _is_plain(item: str) -> bool:
+    name, value = _name(item), _value(item)
+    if not value or _is_variable(value):
+        return True
+    if _ACCESS_PARAMETER.fullmatch(name) or _AMBIGUOUS_PARAMETER.fullmatch(name):
+        return False
+    if _PLAIN_PARAMETER.fullmatch(name or item):
+        return not re.search(r"[?=@#]", unquote(value))  # It may hold another URL.
+    return len(value) <= _TOO_SHORT_FOR_A_SECRET
+
+
+def _is_variable(text: str) -> bool:
+    """As in a hook's shell line, which gets the secret only when it runs."""
+    return bool(re.fullmatch(r"([\w-]+:|\$[A-Z_][A-Z_\d]*:)?\$([A-Z]+(_[A-Z\d]+)*|\{\w+\})", text))
+
+
+def _name(item: str) -> str:
+    name, _, value = item.partition("=")
+    return unquote(name) if value.strip("=") or len(name) < 16 else ""  # Base64 ends in `=`.
+
+
+def _value(item: str) -> str:
+    return item.partition("=")[2] if "=" in item and _name(item) else item
+
+
+def _with_value(item: str, value: str) -> str:
+    return item.removesuffix(_value(item)) + value
