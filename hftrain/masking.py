@@ -1,5 +1,9 @@
 """Keep the credentials that a config holds out of messages, whichever library quotes them."""
 
+import sys
+import traceback
+from typing import Any
+
 _shown_as: dict[str, str] = {}
 
 
@@ -12,3 +16,8 @@ def masked(message: str) -> str:
     for secret in sorted(_shown_as, key=len, reverse=True):  # One secret may be part of another.
         message = message.replace(secret, _shown_as[secret])
     return message
+
+
+def print_masked_traceback(kind: Any, error: BaseException, trace: Any) -> None:
+    """For `sys.excepthook`. In a job, the terminal is a file."""
+    sys.stderr.write(masked("".join(traceback.format_exception(kind, error, trace))))

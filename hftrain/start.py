@@ -1,5 +1,6 @@
 """What comes before the libraries are imported, which takes seconds."""
 
+from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config
 from hftrain.data.sources import check_first_rows
 from hftrain.result import RunResult
@@ -7,6 +8,7 @@ from hftrain.runs.stop import stop_signals
 
 
 def start(config: Config) -> RunResult:
+    refuse_removed_secrets(config.to_dict())
     with stop_signals():
         if not config.dataset:
             check_first_rows(config.data)

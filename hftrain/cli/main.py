@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import hftrain
 from hftrain.console import log, set_up_output
 from hftrain.errors import HftrainError, Interrupted, UserError, did_you_mean
+from hftrain.masking import print_masked_traceback
 
 # Each is a module of hftrain.commands with a main(argv).
 COMMANDS = {
@@ -59,6 +60,7 @@ exit codes: 0 finished, 2 bad config or data, 75 stopped and saved, 1 anything e
 
 def main(argv: Sequence[str] | None = None) -> None:
     set_up_output()
+    sys.excepthook = print_masked_traceback
     # The libraries make a million lasting objects. Searching them for garbage adds seconds to start-up and exit.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)

@@ -7,9 +7,9 @@ continues the interrupted one.
 import gc
 import importlib.util
 import re
-import shutil
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,18 +18,22 @@ from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.errors import HydraException
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from hftrain.config.compose import from_composed, hydra_overrides
+from hftrain.config.credentials import redact_settings, redact_urls, refuse_removed_secrets
 from hftrain.config.defaults import Request
-from hftrain.config.identity import digest
+from hftrain.config.folders import choose_folder
+from hftrain.config.identity import digest, flatten
+from hftrain.config.overrides import key_of, parse_value
 from hftrain.config.paths import CONFIG_DIR
+from hftrain.config.roles import Key, map_settings
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.engine import world_size
 from hftrain.errors import Diverged, HftrainError, Interrupted, UserError, did_you_mean, missing_extra
 from hftrain.runs.listing import list_runs, print_runs
-from hftrain.runs.secrets import redact
+from hftrain.runs.secrets import as_in_format_1
 from hftrain.runs.stop import Stop, stop_signals
 
 DEFAULT_FOLDER = "runs/sweep"
@@ -55,7 +59,7 @@ def sweep(argv: Sequence[str]) -> None:
             raise end.args[0] from end.args[0].__cause__
         except HydraException as error:
             hint = " A range such as interval(...) needs hydra/sweeper=optuna." if "INTERVAL" in str(error) else ""
-            raise UserError(f"Cannot set up the sweep: {error}{hint}") from error
+            raise UserError(f"Cannot set up the sweep: {redact_urls(str(error))}{hint}") from None
         except ValueError:
             if trials.finished or not trials.failed:  # Optuna has no best trial when all have failed.
                 raise
@@ -104,14 +108,15 @@ class _Trials:
     def _configure(self, composed: DictConfig) -> Config:
         chosen = [word.lstrip("+") for word in HydraConfig.get().overrides.task]
         swept = [word for word in chosen if word.lstrip("~").partition("=")[0] not in self.fixed]
-        self.root = Path(composed.output_dir or str(self.fixed.get("hydra.sweep.dir", DEFAULT_FOLDER)))
-        config = from_composed(
-            composed, chosen, lambda config, request: str(self.root / _folder_name(config, request, swept))
-        )
+        default_root = str(self.fixed.get("hydra.sweep.dir", DEFAULT_FOLDER))
+        Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)  # A kill would leave it behind.
+        config = from_composed(composed, chosen, partial(_trial_folder, swept=swept, default_root=default_root))
+        refuse_removed_secrets(config.to_dict())
+        self.root = Path(config.output_dir).parent
         if self.optuna and not config.optimized_metrics:
             raise UserError("Optuna needs to know what to optimize. Add, for example, optimized_metrics=eval_loss.")
         config.tracking.group = config.tracking.group or self.root.name
-        log.info("\nTrial %d: %s", HydraConfig.get().job.num + 1, redact(" ".join(swept)))
+        log.info("\nTrial %d: %s", HydraConfig.get().job.num + 1, " ".join(map(_redacted, swept)))
         return config
 
     def _train(self, config: Config) -> float | list[float] | None:
@@ -137,18 +142,48 @@ class _Trials:
             log.info("")
             print_runs(runs)
             if results.exists():
-                log.info("Optuna's best settings are in %s", shutil.copy(results, self.root))
+                (self.root / _RESULTS).write_text(_redacted_results(results), encoding="utf-8")
+                log.info("Optuna's best settings are in %s", self.root / _RESULTS)
         if self.failed and not (self.optuna and self.finished):
             count = len(self.failed) + len(self.finished)
             raise HftrainError(f"{len(self.failed)} of {count} trials failed. Each one's train.log says why.")
 
 
-def _folder_name(config: Config, request: Request, swept: list[str]) -> str:
+def _redacted_results(path: Path) -> str:
+    """Optuna names each choice by its override, in Hydra's quotes."""
+
+    def redact(key: Key, value: Any) -> Any:
+        word = f"{key[-1]}={value}"
+        return value if _redacted(word) == word else _redacted(word).partition("=")[2]
+
+    return OmegaConf.to_yaml(map_settings(redact, OmegaConf.to_container(OmegaConf.load(path))))
+
+
+def _trial_folder(config: Config, request: Request, swept: list[str], default_root: str) -> str:
     """The swept values for people to read, then a digest that keeps different trials apart."""
-    labels = []
-    for word in sorted(swept):
-        key, _, value = word.partition("=")
-        value = re.sub(r"\d\.\d{5,}(e-?\d+)?", lambda number: f"{float(number[0]):.3g}", redact(value, key))
-        labels.append(f"{key.rpartition('.')[2]}-{value.rstrip('/').rpartition('/')[2]}")
-    label = re.sub(r"[^\w.-]+", "", "_".join(labels))[:80] or "trial"
-    return f"{label}-{digest(config, request, sorted(swept))[:6]}"
+    typed = flatten(config.to_dict())
+
+    def name(reading: Config, shown: Callable[[str], str]) -> str:
+        values, words = flatten(reading.to_dict()), []
+        for word in swept:
+            key = word.partition("=")[0]
+            # An entry of a list, such as data.train.0.path, is told apart by the list.
+            whole = next((name for name in values if f"{key}.".startswith(f"{name}.")), key)
+            words.append(word if values.get(whole) == typed.get(whole) else f"{key}={values[whole]}")
+        label = re.sub(r"[^\w.-]+", "", "_".join(_label(shown(word)) for word in sorted(words)))[:80] or "trial"
+        return str(Path(reading.output_dir or default_root, f"{label}-{digest(reading, request, sorted(words))[:6]}"))
+
+    return choose_folder(config, lambda reading: name(reading, _redacted), lambda reading: name(reading, str))
+
+
+def _label(word: str) -> str:
+    key, _, value = word.partition("=")
+    value = re.sub(r"\d\.\d{5,}(e-?\d+)?", lambda number: f"{float(number[0]):.3g}", as_in_format_1(value, key))
+    return f"{key.rpartition('.')[2]}-{value.rstrip('/').rpartition('/')[2]}"
+
+
+def _redacted(word: str) -> str:
+    key, _, value = word.partition("=")
+    read = parsed.value() if (parsed := parse_value(value)) else value
+    stored = redact_settings(read, key_of(key))
+    return word if stored == read else f"{key}={stored}"

@@ -1,6 +1,7 @@
 """Start one node's training processes, pass a request to stop on to them, and find out how they ended."""
 
 import ctypes
+import json
 import os
 import signal
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from hftrain.cluster.worker import ARGUMENTS
 from hftrain.config.paths import ACCELERATE_CONFIG_DIR, PACKAGE_DIR
 from hftrain.errors import Interrupted, UserError, did_you_mean
 
@@ -50,7 +52,8 @@ class Launch:
         self.place, self.records = place, records
         self.signalled = False
         self._launcher = _launcher_command(accelerate_config, place)
-        self._command = [sys.executable, *self._launcher, "-m", "hftrain.cluster.worker", str(records), *argv]
+        self._command = [sys.executable, *self._launcher, "-m", "hftrain.cluster.worker", str(records)]
+        self._argv = list(argv)
 
     def run(self, seconds_left: Callable[[], float] = lambda: float("inf")) -> int:
         """The run's exit code. Once signalled, the processes are ended just before `seconds_left()` runs out."""
@@ -81,7 +84,8 @@ class Launch:
         defaults = {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3600", "PYTHONUNBUFFERED": "1"}
         if cpus := os.environ.get("SLURM_CPUS_PER_TASK"):
             defaults["OMP_NUM_THREADS"] = str(max(1, int(cpus) // self.place.processes))
-        return defaults | os.environ | {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
+        ours = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths), ARGUMENTS: json.dumps(self._argv)}
+        return defaults | os.environ | ours
 
     def _ask_to_stop(self, pid: int) -> None:
         with suppress(psutil.NoSuchProcess):

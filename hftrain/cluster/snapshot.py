@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from hftrain.cluster.handover import Handover
 from hftrain.cluster.launch import accelerate_file
-from hftrain.config.compose import to_yaml
 from hftrain.config.paths import ACCELERATE_CONFIG_DIR, CONFIG_DIR, PACKAGE_DIR
 from hftrain.config.schema import Config
 
@@ -15,7 +15,7 @@ MAX_FILE_BYTES = 2**20  # A larger file inside a user's package is data or weigh
 
 
 def take_snapshot(config: Config, folder: Path) -> None:
-    """Write `folder/code`, for the front of PYTHONPATH, and `folder/config.yaml`."""
+    """Write `folder/code`, for the front of PYTHONPATH, and `folder/config.yaml`, which needs a `Handover`."""
     code, values = folder / "code", config.to_dict()
     _copy(PACKAGE_DIR, code / "hftrain")
     for bundled in (CONFIG_DIR, ACCELERATE_CONFIG_DIR):  # Inside the package, as in a wheel.
@@ -25,8 +25,7 @@ def take_snapshot(config: Config, folder: Path) -> None:
     if config.slurm.accelerate_config:
         copied = shutil.copyfile(accelerate_file(config.slurm.accelerate_config), folder / "accelerate.yaml")
         values["slurm"]["accelerate_config"] = str(copied)
-    (folder / "config.yaml").touch(mode=0o600)  # The job needs every value as given, a hook's password included.
-    (folder / "config.yaml").write_text(to_yaml(values), encoding="utf-8")
+    (folder / "config.yaml").write_text(Handover(config).config_file(values), encoding="utf-8")
 
 
 def users_code(values: dict[str, Any]) -> list[Path]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from hftrain.cluster import job
+from hftrain.cluster.handover import Handover
 from hftrain.cluster.snapshot import take_snapshot
 from hftrain.config.cluster import minutes
 from hftrain.config.schema import Config
@@ -24,6 +25,13 @@ def submit(config: Config) -> tuple[str, Path]:
     submitit = _submitit()
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit from a login node, or add --local or --print.")
+    secrets = Handover(config).environment
+    exported = str(os.environ.get("SBATCH_EXPORT") or config.slurm.options.get("export", "ALL"))
+    if secrets and "ALL" not in exported.upper().split(","):
+        raise UserError(
+            "The job gets the config's credentials through its environment, which sbatch is told not to export. "
+            "Add ALL to slurm.options.export or SBATCH_EXPORT."
+        )
     folder = _new_snapshot(config)
     executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
     executor.update_parameters(**_parameters(config, folder))
@@ -32,11 +40,14 @@ def submit(config: Config) -> tuple[str, Path]:
     kept |= {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}  # A site's defaults.
     try:
         with submitit.helpers.clean_env():
-            os.environ.update(kept)
+            os.environ.update(kept | secrets)
             queued = executor.submit(job.main, [str(folder / "config.yaml")])
     except submitit.core.utils.FailedJobError as error:
         shutil.rmtree(folder)
         raise UserError(f"Slurm refused the job. Check the slurm.* keys.\n{str(error).strip()}") from error
+    finally:
+        for name in secrets:
+            os.environ.pop(name, None)
     return queued.job_id, folder / f"{queued.job_id}_0_log.out"
 
 
@@ -54,6 +65,7 @@ def run_locally(config: Config) -> NoReturn:
     folder = _new_snapshot(config)
     command = shlex.join([sys.executable, "-P", "-m", "hftrain.cluster", str(folder / "config.yaml")])
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
+    environment |= Handover(config).environment
     os.execvpe("bash", ["bash", "-c", "\n".join([*_setup(config, folder), f"exec {command}"])], environment)
 
 
@@ -84,7 +96,7 @@ def _setup(config: Config, folder: Path) -> list[str]:
     return [
         "set -e",
         f"cd {shlex.quote(os.getcwd())}",
-        *config.slurm.setup,
+        *map(Handover(config).shell_line, config.slurm.setup),
         f'export PYTHONPATH={shlex.quote(str(folder / "code"))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
     ]
 

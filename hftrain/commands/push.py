@@ -1,13 +1,14 @@
 """hftrain push: upload a run's final model to the Hub."""
 
 import argparse
+import shlex
 from collections.abc import Sequence
 
 import yaml
-from omegaconf import OmegaConf
 from pydantic import ValidationError
 
 from hftrain.config.hub import HubConfig
+from hftrain.config.yaml_text import parse_yaml
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean
 from hftrain.runs.folder import find_run, read_config
@@ -27,7 +28,9 @@ def main(argv: Sequence[str]) -> None:
     run_dir = find_run(arguments.run)
     hub = _hub_config(read_config(run_dir).get("hub") or {}, arguments.overrides)
     if not hub.repo:
-        raise UserError(f"This run has no hub.repo. Name one: hftrain push {arguments.run} hub.repo=OWNER/NAME")
+        raise UserError(
+            f"This run has no hub.repo. Name one: hftrain push {shlex.quote(arguments.run)} hub.repo=OWNER/NAME"
+        )
 
     from hftrain.publish.hub import push_final
 
@@ -38,11 +41,12 @@ def _hub_config(saved: dict[str, object], overrides: Sequence[str]) -> HubConfig
     keys = [f"hub.{name}" for name in HubConfig.model_fields]
     values = dict(saved)
     for override in overrides:
-        key, equals, _ = override.lstrip("+").partition("=")
+        key, equals, value = override.lstrip("+").partition("=")
         if key not in keys or not equals:
             raise UserError(f"'{override}': push takes KEY=VALUE for {', '.join(keys)}.{did_you_mean(key, keys)}")
         try:
-            values |= OmegaConf.to_container(OmegaConf.from_dotlist([override.lstrip("+")]).hub)  # type: ignore[arg-type]
+            name = key.removeprefix("hub.")
+            values[name] = parse_yaml(value, ("hub", name))
         except yaml.YAMLError as error:
             raise UserError(f"Cannot read '{override}'. Write a list as hub.tags=[one,two].") from error
     try:

@@ -1,11 +1,13 @@
 """hftrain submit: queue a run on Slurm."""
 
 import argparse
+import shlex
 from collections.abc import Sequence
 
 from hftrain.cluster.launch import accelerate_file
 from hftrain.cluster.submit import job_script, run_locally, submit
 from hftrain.config.compose import load_config
+from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config
 from hftrain.console import log
 
@@ -33,6 +35,7 @@ def main(argv: Sequence[str]) -> None:
     options = parser.parse_intermixed_args(argv)
 
     config = load_config(options.overrides)
+    refuse_removed_secrets(config.to_dict())
     if config.slurm.accelerate_config:
         accelerate_file(config.slurm.accelerate_config)
     if options.print:
@@ -42,7 +45,12 @@ def main(argv: Sequence[str]) -> None:
     else:
         _check_before_queueing(config)
         job, log_file = submit(config)
-        log.info("Queued job %s for %s. Follow it with:\n\n    tail -F %s\n", job, config.output_dir, log_file)
+        log.info(
+            "Queued job %s for %s. Follow it with:\n\n    tail -F %s\n",
+            job,
+            config.output_dir,
+            shlex.quote(str(log_file)),
+        )
         print(job)
 
 

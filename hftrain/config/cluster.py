@@ -25,8 +25,8 @@ def minutes(time: str) -> int:
     if found := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", time):
         days, hours, whole_minutes, rest = (int(part or 0) for part in found.groups())
         return days * 1440 + hours * 60 + whole_minutes + math.ceil(rest / 60)
-    # A bare number is refused because YAML reads an unquoted 12:00:00 as 43200.
-    raise ValueError(f"'{time}' is not a time. Write 90m, 12h, 2d or '1-12:00:00' (in quotes in a YAML file).")
+    # A bare number is refused: Slurm takes it for minutes, and time_limit for seconds.
+    raise ValueError(f"'{time}' is not a time. Write 90m, 12h, 2d or 1-12:00:00.")
 
 
 class SlurmConfig(Section):

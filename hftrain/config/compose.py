@@ -1,31 +1,44 @@
 """Compose the config with Hydra: defaults, method, adapter, the user's file, the recipe, then overrides."""
 
-import re
+import os.path
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
+from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from hftrain.config.credentials import (
+    mask_credentials,
+    redact_line,
+    redact_urls,
+    refuse_removed_secrets,
+    secret_in_text,
+)
 from hftrain.config.defaults import Request, defaults_version, history
+from hftrain.config.folders import choose_folder
 from hftrain.config.identity import default_output_dir
+from hftrain.config.overrides import hydra_value, key_of, quote
 from hftrain.config.paths import CONFIG_DIR
+from hftrain.config.roles import goes_with_the_model
 from hftrain.config.schema import Config
+from hftrain.config.urls import is_url
 from hftrain.config.validate import validate
+from hftrain.config.yaml_text import TextKeepingSource, read_yaml
+from hftrain.config.yaml_text import to_yaml as to_yaml
+from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean
 
 GROUPS = ("method", "peft", "recipe")
 
 
 def _own_folder(config: Config, request: Request) -> str:
-    return config.output_dir or default_output_dir(config, request)
+    return choose_folder(config, lambda reading: reading.output_dir or default_output_dir(reading, request))
 
 
 def load_config(argv: Sequence[str], folder: Callable[[Config, Request], str] = _own_folder) -> Config:
@@ -36,13 +49,13 @@ def load_config(argv: Sequence[str], folder: Callable[[Config, Request], str] = 
             return from_composed(compose("config", overrides), overrides, folder)
     except OverrideParseException as error:
         raise UserError(
-            f"Cannot read the override {error.override.lstrip('+')!r}. Write key=value, and put a value with "
+            f"Cannot read the override {redact_line(error.override.lstrip('+'))!r}. Write key=value, and put a value with "
             """special characters in two kinds of quotes: 'key="some, text"'."""
-        ) from error
+        ) from None
     except MissingConfigException as error:
         raise UserError(str(error).split("\n\nConfig search path")[0]) from error
     except HydraException as error:
-        raise UserError(f"{error} {error.__cause__ or ''}".strip()) from error
+        raise UserError(redact_urls(f"{error} {error.__cause__ or ''}".strip())) from None
 
 
 def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callable[[Config, Request], str]) -> Config:
@@ -53,31 +66,28 @@ def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callab
         raise UserError(
             f"{error.full_key}: {str(error).splitlines()[0]}. Set it, or write \\${{ for a literal ${{."
         ) from error
+    mask_credentials(values)
+    # The others are refused where they are used, so that `evaluate` does not ask for a hook's password.
+    refuse_removed_secrets(values, only=goes_with_the_model)
     config = validate(values)
     from_file: Any = OmegaConf.to_container(ConfigStore.instance().load("hftrain_user_file.yaml").node)
     request = Request.of(config, from_file, overrides)
     config.output_dir = folder(config, request)
     version = defaults_version(config)
+    if problem := secret_in_text(values):
+        if version > 1:
+            raise UserError(
+                f"{problem}. This setting is trained on or saved with the model, so the secret would be stored. "
+                "Take it out; a placeholder such as hf_... is fine."
+            )
+        log.warning("%s, and this run has been trained with it. Replace that secret.", problem)
     return config if version == len(history()) else validate(request.under(version, config))
-
-
-def to_yaml(values: dict[str, Any]) -> str:
-    """YAML that composes back to these values: text that looks like an interpolation stays text."""
-
-    def escape(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: escape(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [escape(item) for item in value]
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
-    return OmegaConf.to_yaml(escape(values))
 
 
 def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
     """Register the defaults and the user's file with Hydra, and return overrides that need no `+`."""
     words = list(argv)
-    from_file = _read_file(Path(words.pop(0))) if words and "=" not in words[0] and words[0][:1] != "~" else {}
+    from_file = _read_file(Path(words.pop(0))) if words and _is_file(words[0]) else {}
     overrides = [_rewrite(word, sweep) for word in words]
     chosen = dict(word.split("=", 1) for word in overrides if word.split("=")[0] in GROUPS)
     for group in GROUPS:
@@ -100,9 +110,9 @@ def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
     store = ConfigStore.instance()
     store.store("hftrain_defaults", Config().to_dict())
     store.store("hftrain_user_file", from_file)
-    return (
-        [*overrides, f"hydra.searchpath=['file://{Path('cfgs').absolute()}']"] if Path("cfgs").is_dir() else overrides
-    )
+    SourcesRegistry.instance().register(TextKeepingSource)
+    own = quote(f"{TextKeepingSource.scheme()}://{Path('cfgs').absolute()}")
+    return [*overrides, f"hydra.searchpath=[{own}]"] if Path("cfgs").is_dir() else overrides
 
 
 def overridden_keys(overrides: Sequence[str]) -> set[str]:
@@ -114,13 +124,22 @@ def choices(group: str) -> list[str]:
     return sorted({path.stem for root in (CONFIG_DIR, Path("cfgs")) for path in (root / group).glob("*.yaml")})
 
 
+def _is_file(word: str) -> bool:
+    """Whether the first argument is a config file. A run's folder may have a `=` in its name, as in runs/lr=3."""
+    key, equals, _ = word.partition("=")
+    if not equals or not word.endswith((".yaml", ".yml")):
+        return not equals and word[:1] != "~" and not is_url(word)
+    return os.path.isfile(word) or ("/" in key and not key.lstrip("+~").startswith("hydra/"))
+
+
 def _read_file(path: Path) -> dict[str, Any]:
     if path.suffix not in (".yaml", ".yml"):
         raise UserError(f"'{path}' is not a command, a .yaml file or a key=value override. See hftrain --help.")
     try:
-        values: Any = OmegaConf.to_container(OmegaConf.load(path))
+        values = read_yaml(path)
+        values = OmegaConf.to_container(OmegaConf.create(values)) if isinstance(values, dict) else None
     except (OSError, UnicodeError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"Cannot read the config file {path}: {error}") from error
+        raise UserError(f"Cannot read the config file {path}: {redact_urls(str(error))}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold keys and values, such as 'train_batch_size: 16'.")
     return values
@@ -130,24 +149,13 @@ def _rewrite(word: str, sweep: bool) -> str:
     if word.startswith("~"):
         return word
     key, equals, value = word.partition("=")
-    if not equals:
-        raise UserError(f"'{word}' is not a key=value override. Only the first argument may be a .yaml file.")
+    if not equals or is_url(word):
+        raise UserError(
+            f"'{redact_urls(word)}' is not a key=value override. Only the first argument may be a .yaml file."
+        )
     if key.startswith(("hydra.", "hydra/", "+hydra", "++hydra")):
         return word
     key = key.lstrip("+")
     if key in GROUPS:
         return f"{key}={value}"
-    return f"++{key}={value if sweep or _is_hydra_value(value) else _quote(value)}"
-
-
-def _is_hydra_value(value: str) -> bool:
-    """False for prose, format strings and URLs, which Hydra's grammar would reject or take for a sweep."""
-    try:
-        parsed = OverridesParser.create().parse_override(f"key={value}")
-    except HydraException:
-        return value[:1] == "[" and value[-1:] == "]"  # A broken list should be reported, not taken for text.
-    return not parsed.is_sweep_override() or (" " not in value and "," in value)
-
-
-def _quote(value: str) -> str:
-    return QuotedString(value, Quote.single).with_quotes()
+    return f"++{key}={hydra_value(key_of(key) or (key,), value, sweep)}"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from hftrain.config.roles import Key, Role, each_setting, is_credential, map_settings, role_of
+from hftrain.config.roles import Key, Role, each_setting, goes_with_the_model, is_credential, map_settings, role_of
 from hftrain.config.urls import REDACTED, credentials_in, is_url, redact_url
 from hftrain.errors import UserError
 from hftrain.masking import mask
@@ -28,7 +28,7 @@ def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = reda
     def redact(key: Key, value: Any) -> Any:
         role = role_of(key, value)
         if role is Role.CREDENTIAL:  # Where only the value gave it away, the name alone would not explain the mark.
-            return REDACTED if _has_lost_a_secret(key, REDACTED) else REDACTED_IN_TEXT
+            return REDACTED if has_lost_a_secret(key, REDACTED) else REDACTED_IN_TEXT
         if not isinstance(value, str):
             return value
         if role is Role.LOCATION:
@@ -53,7 +53,9 @@ def redact_line(line: str) -> str:
 
 
 def redact_urls(message: str) -> str:
-    return _without_known_secrets(_URL_IN_LINE.sub(lambda found: redact_url(found[0]), message), REDACTED)
+    return _without_known_secrets(
+        _URL_IN_LINE.sub(lambda found: redact_url(found[0], in_shell=True), message), REDACTED
+    )
 
 
 def known_secrets(text: str) -> dict[str, str]:
@@ -81,9 +83,10 @@ def mask_credentials(values: Any, key: Key = ()) -> None:
                 mask(secret, shown)
 
 
-def refuse_removed_secrets(values: Any, key: Key = ()) -> None:
+def refuse_removed_secrets(values: Any, key: Key = (), only: Callable[[Key, Any], bool] = lambda *_: True) -> None:
     """A stored config has a mark in the place of each secret, and a mark is no value to run with."""
-    names = [".".join(name) for name, value in each_setting(values, key) if _has_lost_a_secret(name, value)]
+    settings = [setting for setting in each_setting(values, key) if only(*setting)]
+    names = [".".join(name) for name, value in settings if has_lost_a_secret(name, value)]
     if names := list(dict.fromkeys(re.sub(r"^(data\.(train|eval))\..*", r"\1", name) for name in names)):
         raise UserError(
             f"{', '.join(names)}: what looked like a secret was left out when this config was stored, and {REDACTED} "
@@ -92,16 +95,26 @@ def refuse_removed_secrets(values: Any, key: Key = ()) -> None:
         )
 
 
+def secret_in_text(values: dict[str, Any]) -> str | None:
+    """The first secret that the examples or the model would keep, and where it is. It cannot just be left out."""
+    for key, value in each_setting(values):
+        if isinstance(value, str) and goes_with_the_model(key, value) and redact_settings(value, key) != value:
+            return f"{'.'.join(key)} holds {next(iter(known_secrets(value).values()), 'a credential')}"
+    return None
+
+
 def keep_credentials_unsaved(arguments: Any, given: dict[str, Any]) -> None:
     """Trainer pickles its arguments into each checkpoint, and hands `to_dict()` to the trackers."""
     stored = {name: value for name, value in redact_settings(given, ("args",)).items() if value != given[name]}
     if stored:
         to_dict, ours = arguments.to_dict, ("to_dict", "__getstate__")
         arguments.to_dict = lambda: to_dict() | stored
-        arguments.__getstate__ = lambda: {key: item for key, item in vars(arguments).items() if key not in ours} | stored
+        arguments.__getstate__ = lambda: (
+            {key: item for key, item in vars(arguments).items() if key not in ours} | stored
+        )
 
 
-def _has_lost_a_secret(key: Key, value: Any) -> bool:
+def has_lost_a_secret(key: Key, value: Any) -> bool:
     if not isinstance(value, str) or "<redacted" not in value:
         return False
     # A mark looks like a token of the vocabulary, so ask what the setting would be with a secret in its place.

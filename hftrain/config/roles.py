@@ -45,6 +45,11 @@ def role_of(key: Key, value: Any) -> Role:
     return Role.LOCATION if is_url(text) and not re.search(r"\s", text) else Role.ARGUMENT
 
 
+def goes_with_the_model(key: Key, value: Any) -> bool:
+    """Whether the setting is trained on or saved with the weights, so that each use of the model needs it whole."""
+    return role_of(key, value) is Role.TEXT or key[0] == "peft" or key[:2] == ("model", "config")
+
+
 def is_credential(name: str, value: Any) -> bool:
     """Whether an argument or an environment variable with this name and value holds a secret."""
     if value is None or isinstance(value, bool) or re.fullmatch(r"<[^>]*>|\[.*\]|\W*", text := str(value)):

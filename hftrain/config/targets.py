@@ -11,7 +11,10 @@ from hydra._internal.utils import _locate  # get_object does the same, but also 
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from hftrain.config.credentials import refuse_removed_secrets
+from hftrain.config.roles import map_settings
 from hftrain.config.section import Target
+from hftrain.config.yaml_text import escaped
 from hftrain.errors import UserError, did_you_mean
 
 
@@ -37,8 +40,10 @@ def bind(entry: Target, key: str) -> Callable[..., Any]:
     if not callable(function):
         raise UserError(f"{key}._target_: '{entry.target}' is not a function or class.")
     _check_keywords(function, entry.options, key)
+    refuse_removed_secrets(entry.options, tuple(key.split(".")))
+    options = map_settings(lambda _, value: escaped(value), entry.options)  # Hydra would resolve `${` a second time.
     try:
-        return partial(function, **instantiate(entry.options, _convert_="all"))
+        return partial(function, **instantiate(options, _convert_="all"))
     except InstantiationException as error:
         raise UserError(f"{key}: {error}") from error
 

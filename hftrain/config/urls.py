@@ -27,6 +27,7 @@ _PLAIN_PARAMETER = re.compile(
     re.IGNORECASE,
 )
 _TOO_SHORT_FOR_A_SECRET = 4
+_VARIABLE = re.compile(r"(\$?[\w-]+:)?\$(\w+|\{\w+\})")
 _SECRET_IN_PATH = re.compile(
     r"((?:hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/|api\.telegram\.org/bot|;jsessionid=))[^?#]+",
     re.IGNORECASE,
@@ -70,14 +71,21 @@ def split_url(url: str) -> Url:
     return Url(f"{scheme}://", rest[:start][:-1], place, query.split("&") if query else [], fragment, is_ambiguous)
 
 
-def redact_url(url: str) -> str:
-    """The URL with a mark in the place of each part that may be a credential."""
+def redact_url(url: str, in_shell: bool = False) -> str:
+    """The URL with a mark in the place of each part that may be a credential. In a shell line, `$NAME` is none."""
+
+    def is_variable(text: str) -> bool:
+        return in_shell and bool(_VARIABLE.fullmatch(text))
+
     parts = split_url(url)
     hidden = replace(
         parts,
-        login=REDACTED if _is_secret_login(parts) else parts.login,
+        login=REDACTED if _is_secret_login(parts) and not is_variable(parts.login) else parts.login,
         place=_SECRET_IN_PATH.sub(rf"\1{REDACTED}", parts.place),
-        parameters=[item if _is_plain(item) else _with_value(item, REDACTED) for item in parts.parameters],
+        parameters=[
+            item if _is_plain(item) or is_variable(_value(item)) else _with_value(item, REDACTED)
+            for item in parts.parameters
+        ],
         fragment=parts.fragment and REDACTED,
     )
     return url if hidden == parts else str(hidden)
@@ -104,6 +112,8 @@ def comparable_url(url: str) -> str:
     """`unsigned_url`, fit to be stored. Its digests show a change, and are too short to confirm a guessed secret."""
 
     def digest(item: str) -> str:
+        if "<redacted" in item:
+            return item
         short = hashlib.sha256(item.encode(errors="replace")).hexdigest()[:4]
         return _with_value(item, f"<redacted-{short}>")
 
@@ -121,23 +131,18 @@ def credentials_in(url: str) -> dict[str, str]:
 
 def _is_secret_login(parts: Url) -> bool:
     """On the web a lone user name is often a token. In `ssh://git@host` it is not."""
-    return bool(parts.login) and (":" in parts.login or "http" in parts.scheme.lower()) and not _is_variable(parts.login)
+    return bool(parts.login) and (":" in parts.login or "http" in parts.scheme.lower())
 
 
 def _is_plain(item: str) -> bool:
     name, value = _name(item), _value(item)
-    if not value or _is_variable(value):
+    if not value:
         return True
     if _ACCESS_PARAMETER.fullmatch(name) or _AMBIGUOUS_PARAMETER.fullmatch(name):
         return False
     if _PLAIN_PARAMETER.fullmatch(name or item):
         return not re.search(r"[?=@#]", unquote(value))  # It may hold another URL.
     return len(value) <= _TOO_SHORT_FOR_A_SECRET
-
-
-def _is_variable(text: str) -> bool:
-    """As in a hook's shell line, which gets the secret only when it runs."""
-    return bool(re.fullmatch(r"([\w-]+:|\$[A-Z_][A-Z_\d]*:)?\$([A-Z]+(_[A-Z\d]+)*|\{\w+\})", text))
 
 
 def _name(item: str) -> str:

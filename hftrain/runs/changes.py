@@ -4,14 +4,16 @@ import json
 from pathlib import Path
 from typing import Any
 
+from hftrain.config.credentials import redact_settings
 from hftrain.config.defaults import fold, history
 from hftrain.config.identity import defining_settings, flatten
 from hftrain.config.schema import Config
+from hftrain.config.urls import comparable_url
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.models.source import weights_identity
 from hftrain.runs.checkpoints import layout
-from hftrain.runs.secrets import redact
+from hftrain.runs.secrets import as_in_format_1
 
 CONTENT = "data (content)"
 WEIGHTS = "model (content)"
@@ -21,7 +23,7 @@ _NOT_FIXED = ("peft.lora_dropout", "peft.lora_alpha")
 
 
 def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
-    settings = flatten(redact(defining_settings(config))) | {CONTENT: data_fingerprint}
+    settings = flatten(redact_settings(defining_settings(config), url=comparable_url)) | {CONTENT: data_fingerprint}
     name = None if config.model.target else config.model.name
     # Any commit changes a Hub model's identity, so it counts only under an adapter, whose checkpoints lack the base.
     if name and (config.peft.name != "none" or Path(name).expanduser().is_dir()):
@@ -36,7 +38,10 @@ def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, s
     groups = {"method": config.method.name, "peft": config.peft.name}
     before = flatten(fold([entry.get("earlier", {}) for entry in history()[::-1]], groups))
     pairs = {key: (old.get(key, before.get(key)), new.get(key, before.get(key))) for key in sorted(old | new)}
-    changed = {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+    as_released = flatten(as_in_format_1(defining_settings(config)))
+    changed = {key: (was, now) for key, (was, now) in pairs.items() if was not in (now, as_released.get(key, now))}
+    # Format 1 kept some credentials. They are not shown, and renewing them is no change.
+    changed = {key: (_comparable(key, was), now) for key, (was, now) in changed.items() if _comparable(key, was) != now}
     if not (old.get(WEIGHTS) and new.get(WEIGHTS)):
         changed.pop(WEIGHTS, None)
     elif WEIGHTS not in changed:  # The same weights may move, or be pinned to their commit.
@@ -62,6 +67,10 @@ def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, s
         )
     log.warning("Continuing with changed settings:%s", table)
     return True
+
+
+def _comparable(key: str, stored: Any) -> Any:
+    return redact_settings(stored, tuple(key.split(".")), url=comparable_url)
 
 
 def _without_text(value: Any) -> Any:

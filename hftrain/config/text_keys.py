@@ -1,0 +1,61 @@
+"""Which keys hold text. Hydra and YAML would read `1.10`, `007` or `no` there as a number or a truth value."""
+
+import re
+from functools import cache
+from types import NoneType, UnionType
+from typing import Annotated, Any, Union, get_args, get_origin
+
+from pydantic import BaseModel
+
+from hftrain.config.roles import Key
+from hftrain.config.schema import Config
+
+# The schema does not know the arguments of a target or of TrainingArguments. These are text by their name.
+_ALSO_TEXT = re.compile(r"args\.(run_name|project)|trainer\.student|.*[._]revision")
+# These take text, but as a quantity or a choice: `1e3` seconds are 1000.
+_NOT_TEXT = ("time_limit", "checkpoints.every", "evaluation.metrics")
+
+
+def is_only_text(key: Key) -> bool:
+    """Then even `[INST]` is text."""
+    return _types_at(key) - {NoneType} == {str}
+
+
+def needs_spelling(key: Key, parsed: Any, typed: str) -> bool:
+    """Whether the key would get something other than what was typed."""
+    types = _types_at(key)
+    if str not in types or not isinstance(parsed, int | float):
+        return False
+    if bool in types:  # A flag or a value, where the schema would take 1 for true.
+        return not isinstance(parsed, bool)
+    # A number that reads back as it was typed stays one, because sweeps' folder names depend on that.
+    return not (re.fullmatch(r"-?[\d.]+", typed) and str(parsed) == typed)
+
+
+@cache
+def _types_at(key: Key) -> frozenset[Any]:
+    dotted = ".".join(key)
+    if dotted in _NOT_TEXT:
+        return frozenset()
+    if _ALSO_TEXT.fullmatch(dotted):
+        return frozenset({str})
+    types: set[Any] = {Config}
+    for name in key:
+        types = {member for owner in types for member in _members(_type_of(name, owner))}
+    return frozenset(types)
+
+
+def _type_of(name: str, owner: Any) -> Any:
+    if get_origin(owner) is dict:
+        return get_args(owner)[1]
+    fields = owner.model_fields if isinstance(owner, type) and issubclass(owner, BaseModel) else {}
+    return next((field.annotation for own, field in fields.items() if name == (field.alias or own)), NoneType)
+
+
+def _members(annotation: Any) -> set[Any]:
+    origin, inside = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return _members(inside[0])
+    if origin in (Union, UnionType, list):
+        return {member for item in inside for member in _members(item)} | ({list} if origin is list else set())
+    return {annotation}
