@@ -48,8 +48,9 @@ def load_config(argv: Sequence[str], folder: Callable[[Config, Request], str] = 
         with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
             return from_composed(compose("config", overrides), overrides, folder)
     except OverrideParseException as error:
+        word = redact_line(error.override.lstrip("+"))
         raise UserError(
-            f"Cannot read the override {redact_line(error.override.lstrip('+'))!r}. Write key=value, and put a value with "
+            f"Cannot read the override {word!r}. Write key=value, and put a value with "
             """special characters in two kinds of quotes: 'key="some, text"'."""
         ) from None
     except MissingConfigException as error:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hftrain.config.roles import Key, Role, each_setting, goes_with_the_model, is_credential, map_settings, role_of
-from hftrain.config.urls import REDACTED, credentials_in, is_url, redact_url
+from hftrain.config.urls import REDACTED, access_values, credentials_in, is_url, redact_url
 from hftrain.errors import UserError
 from hftrain.masking import mask
 
@@ -18,7 +18,7 @@ _URL_IN_LINE = re.compile(r"(?<![a-z0-9+.-])[a-z][a-z0-9+.-]*://[^\s'\"]*[^\s'\"
 _SHELL_WORD = r"""(?P<value>'[^']*'|"[^"]*"|[^\s'";&|]+)"""
 _ASSIGNMENT = re.compile(rf"(?<![\w?&-])(?:--(?P<option>[\w-]+)[= ]|(?P<variable>[\w-]+)(?:=|: )){_SHELL_WORD}")
 _AUTHORIZATION = re.compile(r"(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}|((?<!\S)(?:-u|--user) ['\"]?[^\s:$]+:)[^\s'\"$]{4,}")
-_MIN_SECRET_IN_ENVIRONMENT = 12  # A shorter value would match ordinary words.
+_MIN_SECRET_IN_TEXT = 12  # A shorter value would match ordinary words.
 _MIN_SECRET_IN_MESSAGE = 6
 
 
@@ -32,8 +32,12 @@ def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = reda
         if not isinstance(value, str):
             return value
         if role is Role.LOCATION:
-            return _without_known_secrets(url(value) if is_url(value) else value, REDACTED)
-        return redact_line(value) if role is Role.COMMAND else _without_known_secrets(value, REDACTED_IN_TEXT)
+            return _without_known_secrets(url(value), REDACTED) if is_url(value) else redact_urls(value)
+        if role is Role.COMMAND:
+            return redact_line(value)
+        for secret in _quoted_credentials(value) if role is Role.ARGUMENT else ():
+            value = value.replace(secret, REDACTED_IN_TEXT)
+        return _without_known_secrets(value, REDACTED_IN_TEXT)
 
     return map_settings(redact, values, key)
 
@@ -61,8 +65,8 @@ def redact_urls(message: str) -> str:
 def known_secrets(text: str) -> dict[str, str]:
     """What is a secret wherever it stands, and how to describe it."""
     found = dict.fromkeys(_HUB_TOKEN.findall(text), "a Hugging Face token")
-    for name, value in os.environ.items() if len(text) >= _MIN_SECRET_IN_ENVIRONMENT else ():
-        if len(value) >= _MIN_SECRET_IN_ENVIRONMENT and value in text and _is_secret_variable(name, value):
+    for name, value in os.environ.items() if len(text) >= _MIN_SECRET_IN_TEXT else ():
+        if len(value) >= _MIN_SECRET_IN_TEXT and value in text and _is_secret_variable(name, value):
             found[value] = f"the value of the environment variable {name}"
     return found
 
@@ -74,10 +78,12 @@ def mask_credentials(values: Any, key: Key = ()) -> None:
         pieces = dict.fromkeys(known_secrets(text), REDACTED)
         if role is Role.CREDENTIAL:
             pieces[text] = REDACTED
-        elif role is Role.LOCATION and is_url(text):
-            pieces |= credentials_in(text)
-        elif role is Role.COMMAND:
-            pieces[text] = redact_line(text)
+        elif role in (Role.LOCATION, Role.COMMAND):
+            for url in [text] if is_url(text) else _URL_IN_LINE.findall(text):
+                pieces |= credentials_in(url)
+            pieces[text] = str(redact_settings(value, name))
+        if role is not Role.TEXT:
+            pieces |= dict.fromkeys(_quoted_credentials(text), REDACTED)
         for secret, shown in pieces.items():
             if secret != shown and len(secret) >= _MIN_SECRET_IN_MESSAGE:
                 mask(secret, shown)
@@ -120,6 +126,13 @@ def has_lost_a_secret(key: Key, value: Any) -> bool:
     # A mark looks like a token of the vocabulary, so ask what the setting would be with a secret in its place.
     role = role_of(key, value.replace(REDACTED, "some-secret-0123"))
     return REDACTED_IN_TEXT in value or (REDACTED in value and role not in (Role.TEXT, Role.ARGUMENT))
+
+
+def _quoted_credentials(text: str) -> list[str]:
+    """Those of the links and headers within an argument, such as a hook's message. `?key=billing` is too short."""
+    values = [value for url in _URL_IN_LINE.findall(text) for value in access_values(url)]
+    values += re.findall(r"\bBearer ([\w.~+/=-]+)", text)
+    return [value for value in values if len(value) >= _MIN_SECRET_IN_TEXT and re.search(r"\d", value)]
 
 
 def _is_secret_variable(name: str, value: str) -> bool:

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice, product
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,8 @@ from hftrain.config.yaml_text import parse_yaml
 from hftrain.errors import UserError
 
 Name = Callable[[Config], str]
+Misreading = dict[tuple[Key, str], Any]
+"""What each setting, with its text, was read as."""
 _MAX_READINGS = 64
 
 
@@ -31,9 +34,8 @@ def choose_folder(config: Config, name: Name, first_name: Name | None = None) ->
         return signed
     for misread in islice(_misreadings(config), _MAX_READINGS):
         with contextlib.suppress(ValueError):  # Format 1 refused that reading.
-            earlier = first_name(_changed(config, lambda key, value, m=misread: m.get((key, value), value)))  # type: ignore[misc]
-            # Later releases record their set of defaults.
-            if earlier != signed and (state := _state(earlier)) is not None and "defaults" not in state:
+            earlier = first_name(_changed(config, partial(_as_read, misread)))
+            if earlier != signed and (state := _state(earlier)) is not None and state.get("defaults", 1) == 1:
                 raise UserError(_explain(misread, earlier, folder))
     return folder
 
@@ -42,6 +44,10 @@ def _changed(config: Config, change: Callable[[Key, Any], Any]) -> Config:
     values = config.to_dict()
     changed = map_settings(change, values)
     return config if changed == values else Config.model_validate(changed)
+
+
+def _as_read(misread: Misreading, key: Key, value: Any) -> Any:
+    return misread.get((key, value), value)
 
 
 def _unsigned(key: Key, value: Any) -> Any:
@@ -57,7 +63,7 @@ def _state(folder: str) -> dict[str, Any] | None:
         return {}
 
 
-def _misreadings(config: Config) -> Iterator[dict[tuple[Key, str], Any]]:
+def _misreadings(config: Config) -> Iterator[Misreading]:
     """What format 1 may have made of the text. That depends on whether it was in quotes, and in a file."""
     readings = {
         (key, value): found
@@ -84,7 +90,7 @@ def _readings(key: Key, typed: str) -> list[Any]:
     ]
 
 
-def _explain(misread: dict[tuple[Key, str], Any], earlier: str, folder: str) -> str:
+def _explain(misread: Misreading, earlier: str, folder: str) -> str:
     table = "".join(
         f"\n  {'.'.join(key)}: {json.dumps(str(read))} then, {json.dumps(typed)} now"
         for (key, typed), read in misread.items()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum, auto
 from typing import Any
 
-from hftrain.config.urls import is_url
+from hftrain.config.urls import is_url, split_url
 
 Key = tuple[str, ...]
 """The parts of a dotted key. The entries of a list share its key."""
@@ -42,7 +42,8 @@ def role_of(key: Key, value: Any) -> Role:
         return Role.CREDENTIAL
     if dotted == "slurm.setup" or key[-1] in ("command", "cmd"):
         return Role.COMMAND
-    return Role.LOCATION if is_url(text) and not re.search(r"\s", text) else Role.ARGUMENT
+    is_link = is_url(text) and not re.search(r"\s", text.replace(split_url(text).login, "", 1))
+    return Role.LOCATION if is_link else Role.ARGUMENT
 
 
 def goes_with_the_model(key: Key, value: Any) -> bool:

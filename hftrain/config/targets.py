@@ -1,5 +1,6 @@
 """Turn `_target_` entries into callables, with errors that name the key."""
 
+import copy
 import inspect
 import os
 import sys
@@ -12,9 +13,8 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from hftrain.config.credentials import refuse_removed_secrets
-from hftrain.config.roles import map_settings
+from hftrain.config.roles import each_setting
 from hftrain.config.section import Target
-from hftrain.config.yaml_text import escaped
 from hftrain.errors import UserError, did_you_mean
 
 
@@ -41,9 +41,11 @@ def bind(entry: Target, key: str) -> Callable[..., Any]:
         raise UserError(f"{key}._target_: '{entry.target}' is not a function or class.")
     _check_keywords(function, entry.options, key)
     refuse_removed_secrets(entry.options, tuple(key.split(".")))
-    options = map_settings(lambda _, value: escaped(value), entry.options)  # Hydra would resolve `${` a second time.
+    options = copy.deepcopy(entry.options)
+    # Only these go through Hydra, which would resolve a `${` in text a second time.
+    nested = {name: item for name, item in options.items() if any("_target_" in at for at, _ in each_setting(item))}
     try:
-        return partial(function, **instantiate(options, _convert_="all"))
+        return partial(function, **options | instantiate(nested, _convert_="all"))
     except InstantiationException as error:
         raise UserError(f"{key}: {error}") from error
 

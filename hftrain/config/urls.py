@@ -62,7 +62,7 @@ def split_url(url: str) -> Url:
     start, is_ambiguous = authority.rfind("@") + 1, False
     host = _HOST.match(rest, start)
     # In `me:a/b@host`, `me:a` is no host. In `me:a@b/c@host`, `b` could be one.
-    if not host or (start and not re.search(r"[.:]|^localhost$", host[0])):
+    if ":" in authority and (not host or (start and not re.search(r"[.:]|^localhost$", host[0]))):
         later = [at.end() for at in re.finditer("@", rest) if at.start() >= start and _HOST.match(rest, at.end())]
         if later:
             start, is_ambiguous = later[-1], bool(host) or len(later) > 1
@@ -126,7 +126,15 @@ def credentials_in(url: str) -> dict[str, str]:
     found = {item: _with_value(item, REDACTED) for item in parts.parameters if not _is_plain(item)}
     if _is_secret_login(parts):
         found[f"//{parts.login}@"] = f"//{REDACTED}@"
-    return found | {url: redact_url(url)} if redact_url(url) != url else {}
+    return found | {url: redact_url(url)}
+
+
+def access_values(url: str) -> list[str]:
+    """The password, and the values of the parameters that are named like credentials."""
+    parts = split_url(url)
+    named = (_ACCESS_PARAMETER, _AMBIGUOUS_PARAMETER)
+    values = [_value(item) for item in parts.parameters if any(names.fullmatch(_name(item)) for names in named)]
+    return [parts.login.split(":", 1)[-1], *values]
 
 
 def _is_secret_login(parts: Url) -> bool:

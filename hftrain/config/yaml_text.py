@@ -51,14 +51,9 @@ def read_yaml(path: Path, key: Key = ()) -> Any:
 def to_yaml(values: dict[str, Any], interpolations: Collection[str] = ()) -> str:
     """YAML that composes back to these values. Text that looks like an interpolation stays text, unless listed."""
     has_marks = any(_marked_as_removed(key, value) != value for key, value in each_setting(values) if _is_text(value))
-    plain = map_settings(lambda _, value: value if value in interpolations else escaped(value), values)
+    plain = map_settings(lambda _, value: value if value in interpolations else _escaped(value), values)
     text = yaml.dump(plain, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=sys.maxsize)
     return _MARKS_ARE_TEXT * has_marks + text
-
-
-def escaped(value: Any) -> Any:
-    """What OmegaConf resolves to this value."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if _is_text(value) else value
 
 
 class TextKeepingSource(FileConfigSource):
@@ -91,6 +86,11 @@ def _unwrapped(value: Any, key: Key) -> Any:
     if isinstance(value, _Scalar):
         return value.typed if needs_spelling(key, value.parsed, value.typed) else value.parsed
     return value
+
+
+def _escaped(value: Any) -> Any:
+    """What OmegaConf resolves to this value."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if _is_text(value) else value
 
 
 def _marked_as_removed(key: Key, value: Any) -> Any:

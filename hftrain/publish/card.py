@@ -10,14 +10,17 @@ from huggingface_hub import ModelCard, ModelCardData, hf_hub_download
 from huggingface_hub.errors import HTTPError
 
 import hftrain
-from hftrain.config.credentials import redact_settings
+from hftrain.config.credentials import REDACTED_IN_TEXT, has_lost_a_secret, redact_settings
 from hftrain.config.hub import HubConfig
+from hftrain.config.roles import each_setting, goes_with_the_model
 from hftrain.config.schema import Config
+from hftrain.config.urls import REDACTED
+from hftrain.config.yaml_text import read_yaml
 from hftrain.console import log
 from hftrain.publish.privacy import is_hub_id, public_name
 from hftrain.publish.results import as_text, evaluation_results, table, training_results
 from hftrain.publish.usage import name_line, snippet
-from hftrain.runs.folder import read_state
+from hftrain.runs.folder import CONFIG, read_state
 
 _TASKS = {"causal_lm": "text-generation", "sequence_classification": "text-classification", "masked_lm": "fill-mask"}
 _LICENSE_KEYS = ("license", "license_name", "license_link")
@@ -61,6 +64,7 @@ hftrain config.yaml
 
 
 def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) -> None:
+    _mark_lost_text(folder, run_dir)
     config = config.model_copy(deep=True)
     config.data.system = redact_settings(config.data.system, ("data", "system"))
     base = config.model.name or ""
@@ -106,6 +110,22 @@ def read_snippet(folder: Path, name: str) -> str:
     card = folder / "README.md"
     found = _SNIPPET.search(card.read_text(encoding="utf-8")) if card.is_file() else None
     return _NAME_LINE.sub(lambda _: name_line(name), found[2], count=1) if found else ""
+
+
+def _mark_lost_text(folder: Path, run_dir: Path) -> None:
+    """Format 1 redacted within text. An export from such a config must not pass the mark off as what was typed."""
+    stored = read_yaml(run_dir / CONFIG) if (run_dir / CONFIG).is_file() else {}
+    lost = [
+        key for key, value in each_setting(stored) if goes_with_the_model(key, value) and has_lost_a_secret(key, value)
+    ]
+    if lost:
+        text = (folder / CONFIG).read_text(encoding="utf-8")
+        (folder / CONFIG).write_text(text.replace(REDACTED, REDACTED_IN_TEXT), encoding="utf-8")
+        log.warning(
+            "Part of %s was left out of the run's config.yaml, so the card lacks it too. If it is no secret, run the "
+            "training command again, which restores it, and then export again.",
+            ".".join(lost[0]),
+        )
 
 
 def _metadata(config: Config, is_adapter: bool, sources: list[dict[str, Any]]) -> ModelCardData:

@@ -22,12 +22,12 @@ def is_hub_id(name: str) -> bool:
 
 def public_config(values: dict[str, Any]) -> dict[str, Any]:
     """The settings that repeat a run, with each local path cut down to its last part."""
-    return scrub({key: value for key, value in values.items() if key not in _SITE_KEYS})
+    return scrub({key: value for key, value in values.items() if key not in _SITE_KEYS}, key=())
 
 
-def scrub(values: dict[str, Any]) -> dict[str, Any]:
-    """A config, or the keyword arguments of a function, as they may be published."""
-    return map_settings(_public_value, redact_settings(values))
+def scrub(values: dict[str, Any], key: Key = ("model",)) -> dict[str, Any]:
+    """The settings under this key, as they may be published."""
+    return map_settings(_public_value, redact_settings(values, key), key)
 
 
 def public_name(location: str) -> str:
