@@ -40,7 +40,7 @@ def test_a_run_keeps_its_folder(word, folder):
     ("words", "folder", "said"),
     [
         ([*BASE, "model.revision=1.10"], "runs/m-sft-9d5c4f33", '"1.1" then, "1.10" now'),
-        ([*BASE, "model.revision='1.10'", "data.train=[{path:d,sheet:007}]"], "runs/m-sft-3eb524c5", '"7" then, "007"'),
+        ([*BASE, "model.revision='1.10'", "data.train=[{path:d,sheet:1.50}]"], "runs/m-sft-fcb76841", '"1.5" then'),
         ([*BASE, "data.system=Be brief "], "runs/m-sft-6272a1af", '"Be brief" then'),
         (["job.yaml", *BASE], "runs/m-sft-cb4aa834", '"8" then, "010" now'),
         ([*BASE, "output_dir=1.10"], "1.1", '"1.1" then, "1.10" now'),
