@@ -11,7 +11,7 @@ from hydra._internal.sources_registry import SourcesRegistry
 from hydra.core.config_store import ConfigStore
 from hydra.errors import HydraException, MissingConfigException, OverrideParseException
 from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from hftrain.config.credentials import (
     mask_credentials,
@@ -56,7 +56,8 @@ def load_config(argv: Sequence[str], folder: Callable[[Config, Request], str] = 
     except MissingConfigException as error:
         raise UserError(str(error).split("\n\nConfig search path")[0]) from error
     except HydraException as error:
-        raise UserError(redact_urls(f"{error} {error.__cause__ or ''}".strip())) from None
+        hint = "\nWrite \\${ for a literal ${." if isinstance(error.__cause__, GrammarParseError) else ""
+        raise UserError(redact_urls(f"{error} {error.__cause__ or ''}".strip()) + hint) from None
 
 
 def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callable[[Config, Request], str]) -> Config:

@@ -41,6 +41,8 @@ def hydra_value(key: Key, value: str, sweep: bool) -> str:
     is_prose, parsed = bool(_PROSE_KEYS.fullmatch(".".join(key))), parse_value(value)
     if is_url(value) and not re.search(r",\s*['\"]?\w+://", value) and (not parsed or parsed.is_sweep_override()):
         return quote(value)
+    if value.isspace():
+        return quote(value)
     if parsed is None:
         return _repaired(key, value, sweep, is_prose)
     if parsed.is_sweep_override():

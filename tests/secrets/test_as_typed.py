@@ -12,6 +12,7 @@ from hftrain.commands.push import _hub_config
 from hftrain.config.compose import load_config, to_yaml
 from hftrain.config.overrides import hydra_value, parse_value
 from hftrain.config.targets import bind
+from hftrain.errors import UserError
 from hftrain.runs.folder import read_config, read_state
 
 BASE = ["model.name=org/model", "data.train=rows.jsonl"]
@@ -85,6 +86,12 @@ def test_random_prose_survives_the_command_line_and_the_file():
     config = load_config(BASE)
     config.model.new_tokens = [*prose, "${a} \\${b} ${"]
     assert stored_and_read(config).model.new_tokens == config.model.new_tokens
+
+
+def test_a_space_is_a_value_and_an_open_interpolation_names_its_remedy():
+    assert load_config([*BASE, "data.delimiter= "]).data.delimiter == " "
+    with pytest.raises(UserError, match="for a literal"):
+        load_config([*BASE, "data.system=It costs ${price"])
 
 
 def test_lists_take_tokens_and_urls_without_quotes():
