@@ -48,7 +48,9 @@ class TreeMask:
             return mask_function(0, 0, self.tensor(queries), self.tensor(keys)).cpu().numpy()
 
         if size := settings.get("local_size"):
-            self.window = Window(size, allows)
+            # A multimodal model's own function looks positions up in the row, which lacks its trunk's tokens.
+            slides = size != getattr(settings.get("config"), "attention_chunk_size", None)
+            self.window = Window(size, (lambda queries, keys: queries - keys < size) if slides else allows)
 
     def tensor(self, array: Any) -> Tensor:
         return torch.as_tensor(array, device=self.device)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional
 from hftrain.batching.attention import current_row, tree_attention
 from hftrain.batching.gated import lean_gated_layers
 from hftrain.batching.head import LogitTransform, chunk_size, linear_losses, module_losses
+from hftrain.batching.lengths import dynamic_ropes, forget_longest_pass
 from hftrain.batching.rows import Batch, PaddedBatch, Row
 from hftrain.patches import lora_in_place
 
@@ -59,6 +61,8 @@ class Forward:
 
     def call(self, model: nn.Module, batch: Batch) -> Any:
         input_ids = self.tensor(batch.input_ids)
+        for rope in self._dynamic_ropes:
+            forget_longest_pass(rope)
         options = {"use_cache": False} if hasattr(self.module, "generation_config") else {}
         if isinstance(batch, PaddedBatch):
             return model(input_ids=input_ids, attention_mask=self.tensor(batch.attention_mask), **options)
@@ -95,6 +99,10 @@ class Forward:
 
     def tensor(self, array: Any) -> Tensor:
         return torch.as_tensor(array, device=self.device)
+
+    @cached_property
+    def _dynamic_ropes(self) -> list[nn.Module]:
+        return dynamic_ropes(self.module)
 
     def _head_losses(self, hidden: Tensor, own: Any, targets: Tensor, summed: bool) -> Tensor:
         assert self.transform

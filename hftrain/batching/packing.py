@@ -21,6 +21,8 @@ class Limits:
     """Whether a prefix may be kept from one forward pass to the next."""
     alone_from: float = math.inf
     """An example of this length or more shares its pass with no other."""
+    rope_boundary: float = math.inf
+    """A longer example is not cut after its last supervised token."""
 
 
 def split_by_rank(items: Sequence[Item], world_size: int) -> list[list[Item]]:

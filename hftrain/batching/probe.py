@@ -16,9 +16,11 @@ from hftrain.batching.packing import Limits
 from hftrain.batching.rows import Batch, Item, Row, pack_row, pad_batch, to_items
 from hftrain.console import log
 from hftrain.engine import is_sharded
+from hftrain.errors import UserError
 
 _RAMP = torch.cat([torch.tensor([2.0**-10, 2.0**30]), torch.linspace(-200, 200, 41)])
 _TRUNK = 3
+_UNVARIED = 7  # The tokens of the first example before those that `variant` changes.
 
 
 def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
@@ -52,11 +54,8 @@ def _fit_limits(limits: Limits, forward: Forward) -> None:
     if not hasattr(getattr(forward.module, "config", None), "get_text_config"):
         return
     config = forward.module.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # The longest position in a pass chooses the frequencies for all of it.
-        limits.alone_from = rope["original_max_position_embeddings"] + 1
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their index in the row.
-        limits.alone_from = config.floor_scale // 2
+        limits.alone_from = min(limits.alone_from, config.floor_scale // 2)
         limits.tokens = min(limits.tokens, config.floor_scale // 2)
     if forward.transform is None:
         limits.tokens = min(limits.tokens, 4 * chunk_size(config.vocab_size, forward.device))
@@ -73,14 +72,14 @@ def probe(model: nn.Module, plain: Forward, pack: bool, trunks: bool, low_precis
         with torch.no_grad():
             expected, transform = _plain_pass(model, plain)
             padded = replace(plain, transform=transform)
-            if not pack or expected is None:
-                return padded, "the model does not call its output head"
-            reason = ""
-            for kernel in _kernels(module, plain.device, low_precision):
+            reason = "the model does not use its output head in the usual way" if expected is None else ""
+            for kernel in _kernels(module, plain.device, low_precision) if pack and not reason else ():
+                assert expected is not None
                 packed = replace(padded, kernel=kernel)
                 if not (reason := _fault(model, packed, expected, trunks, low_precision)):
                     return packed, ""
                 log.debug("Packing with %s attention is not exact: %s", kernel, reason)
+            _check_causal(model, plain, low_precision)
             return padded, reason or "its attention layers cannot be replaced"
     finally:
         model.train(was_training)
@@ -106,7 +105,7 @@ def _plain_pass(model: nn.Module, plain: Forward) -> tuple[Tensor | None, LogitT
 
     with plain.head_replaced(ramp, untouched=False):
         logits = plain.call(model, batch)["logits"]
-    if len(seen) != 1:
+    if len(seen) != 1 or logits.dim() != 3:
         return None, None
     result = logits[0].cpu().double()
     scale, ceiling = (result[0, 0] / _RAMP[0]).item(), result[1, 0].item()
@@ -114,6 +113,20 @@ def _plain_pass(model: nn.Module, plain: Forward) -> tuple[Tensor | None, LogitT
     whole = result.shape == (len(_RAMP), _vocabulary(plain.module))
     exact = whole and torch.allclose(transform(_RAMP.double())[:, None], result, rtol=1e-5, atol=1e-6)
     return _by_example([(batch, seen[0])]), transform if exact else None
+
+
+def _check_causal(model: nn.Module, plain: Forward, low_precision: bool) -> None:
+    """A model that sees the tokens that it must predict reaches a low loss and learns nothing."""
+    logits = []
+    for variant in (0, 1):
+        with torch.random.fork_rng(devices=[]):
+            batch = pad_batch(_items(_vocabulary(plain.module), variant)[:1])
+            logits.append(plain.call(model, batch)["logits"][0, :_UNVARIED].float())
+    if _distance(*logits) > (5e-2 if low_precision else 1e-4):
+        raise UserError(
+            f"This {plain.module.config.model_type} model's predictions depend on later tokens, so it cannot learn to "
+            "predict them. Change model.name, or make its attention causal through model.config."
+        )
 
 
 def _kernels(module: Any, device: torch.device, low_precision: bool) -> list[str]:

@@ -1,5 +1,6 @@
 """The inputs of one forward pass: examples merged into a prefix tree, or padded side by side."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,14 +20,19 @@ class Item:
     """What each token must predict, or IGNORE."""
 
 
-def to_items(examples: Sequence[Example]) -> list[Item]:
-    """The examples that have something to predict, sorted so that those with a common prefix are adjacent."""
+def to_items(examples: Sequence[Example], rope_boundary: float = math.inf) -> list[Item]:
+    """The examples that have something to predict, sorted so that those with a common prefix are adjacent.
+
+    One that is longer than `rope_boundary` stays whole, because its length decides how its positions are encoded.
+    """
     items = []
     for index, example in enumerate(examples):
         next_labels = np.asarray(example.get("labels", example["input_ids"]), dtype=np.int64)[1:]
         supervised = np.flatnonzero(next_labels != IGNORE)
         if supervised.size:
             length = supervised[-1] + 1
+            if len(example["input_ids"]) > rope_boundary:
+                length, next_labels = len(example["input_ids"]), np.append(next_labels, IGNORE)
             items.append(Item(index, np.asarray(example["input_ids"], dtype=np.int64)[:length], next_labels[:length]))
     return sorted(items, key=lambda item: item.ids.astype(">u4").tobytes())
 

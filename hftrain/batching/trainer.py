@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
+from hftrain.batching.lengths import rope_boundary
 from hftrain.batching.loader import Step, StepLoader, StreamLoader
 from hftrain.batching.memory import token_budget
 from hftrain.batching.packing import Limits, padded_groups
@@ -77,6 +78,8 @@ class StepTrainer(Trainer):
         shards = self.args.world_size if is_sharded() else 1
         budget = self.run_config.packing.token_budget or token_budget(self.model, self.args, shards)
         self.limits.tokens = min(gather_object([budget]))
+        self.limits.rope_boundary = rope_boundary(self.accelerator.unwrap_model(self.model, keep_torch_compile=False))
+        self.limits.alone_from = self.limits.rope_boundary + 1
 
     def passes(self) -> AbstractContextManager[Any]:
         """Held around the forward and backward passes of a step, and around evaluation."""

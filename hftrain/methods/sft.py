@@ -41,7 +41,7 @@ class SftTrainer(StepTrainer):
         return count_targets(examples)
 
     def split(self, examples: Sequence[Example]) -> list[list[Any]]:
-        items = to_items(examples)
+        items = to_items(examples, self.limits.rope_boundary)
         if self.forward.kernel:
             return [pack(share, self.limits) for share in split_by_rank(items, self.args.world_size)]
         shares = padded_groups([len(item.ids) for item in items], self.limits, self.args.world_size)
