@@ -1,6 +1,6 @@
 """Load a model's config and weights, from a full model or an adapter."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,14 @@ import torch
 import transformers
 
 from hftrain.config.schema import Config, ModelConfig
-from hftrain.console import console, is_main_process
+from hftrain.console import console, is_main_process, log
 from hftrain.errors import UserError, did_you_mean
 from hftrain.models.source import CONFIG_CHANGES, KINDS, adapter_config, model_json, resolve_model
+
+# Chat models that also take images or audio, such as Gemma 3, are not here: they are language models on text alone.
+_SPEECH_FAMILIES = ("whisper", "musicgen", "musicgen_melody", "moshi", "moss_transcribe_diarize")
+_IMAGE_FAMILIES = ("trocr", "git", "got_ocr2", "vision-encoder-decoder")
+_DRAFT_FAMILIES = ("gemma4_assistant", "gemma4_unified_assistant")
 
 
 def auto_class(kind: str) -> Any:
@@ -55,6 +60,11 @@ def load_model_config(config: Config) -> Any:
     model_config = _saved_config(str(settings.name), settings.revision, settings.trust_remote_code)
     _apply(settings.config, model_config, "model.config.")
     kind = config.method.model
+    if kind == "causal_lm" and (needs := _other_input(model_config)):
+        raise UserError(
+            f"method={config.method.name} needs {KINDS[kind][2]}, but {settings.name} ({model_config.model_type}) "
+            f"{needs}. Change model.name."
+        )
     known = type(model_config) in auto_class(kind)._model_mapping or KINDS[kind][0] in getattr(
         model_config, "auto_map", {}
     )
@@ -67,6 +77,21 @@ def load_model_config(config: Config) -> Any:
             f"{model_config.model_type} model. Change model.name or method."
         )
     return model_config
+
+
+def _other_input(model_config: Any) -> str:
+    """Why a model is no language model on its own, though transformers may have a causal class for its decoder."""
+    family = model_config.model_type
+    if family in _SPEECH_FAMILIES:
+        return "is a speech or music model, and would be trained with no audio"
+    if family in _IMAGE_FAMILIES:
+        return "describes or reads images, and would be trained with none"
+    if family in _DRAFT_FAMILIES:
+        return "drafts tokens from another model's hidden states, and cannot run alone"
+    # A decoder that was saved alone says that it is one.
+    if getattr(model_config, "is_encoder_decoder", False) and not getattr(model_config, "is_decoder", False):
+        return "is an encoder-decoder model, and its decoder would be trained without the encoder"
+    return ""
 
 
 def _saved_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
@@ -109,7 +134,11 @@ def load_weights(name: str, kind: str, revision: str | None = None, trainable: b
     """A full model, or a PeftModel on its base, with the generation config that was saved beside the weights."""
     base, base_revision, adapter = weights_source(name, revision)
     with loading(base):
-        model = auto_class(kind).from_pretrained(base, revision=base_revision, **options)
+        model, report = auto_class(kind).from_pretrained(
+            base, revision=base_revision, output_loading_info=True, **options
+        )
+    if kind == "causal_lm":  # Other kinds get a new head.
+        _check_loaded(model, base, report["missing_keys"])
     if adapter is None:
         return model
     import peft
@@ -122,6 +151,17 @@ def load_weights(name: str, kind: str, revision: str | None = None, trainable: b
         if trainable and kind == "sequence_classification":
             return _with_new_head(model, adapter, revision)
         return peft.PeftModel.from_pretrained(model, adapter, revision=revision, is_trainable=trainable)
+
+
+def _check_loaded(model: Any, name: str, missing: Collection[str]) -> None:
+    """transformers fills the weights that it does not find with random numbers."""
+    if len(missing) >= len(list(model.parameters())):
+        raise UserError(
+            f"transformers' {type(model).__name__} finds none of its weights in {name}, so the model would be random. "
+            "Change model.name."
+        )
+    if missing:
+        log.warning("%s lacks %d weights, such as %s, so they are random.", name, len(missing), min(missing))
 
 
 def head_modules(model: Any) -> list[str]:
@@ -157,15 +197,23 @@ def load_trained(
 ) -> Any:
     """A model to evaluate or export: on the CPU, in eval mode and, unless told otherwise, in float32."""
     name = resolve_model(str(name))
-    with loading(name):
-        if model_json(name, "config.json", revision):  # Beside an adapter, it holds a classifier's labels.
-            saved = transformers.AutoConfig.from_pretrained(
-                name, revision=revision, trust_remote_code=trust_remote_code
-            )
-        else:
-            saved = _saved_config(name, revision, trust_remote_code)
+    saved = trained_config(name, kind, trust_remote_code, revision)
     options = {"config": saved, "dtype": dtype or torch.float32, "trust_remote_code": trust_remote_code}
     return load_weights(name, kind, revision, **options).eval()
+
+
+def trained_config(name: str, kind: str, trust_remote_code: bool, revision: str | None = None) -> Any:
+    """For an adapter, the config to load its base model with: as it was trained, but before the vocabulary grew."""
+    saved = _saved_config(name, revision, trust_remote_code)
+    with loading(name):
+        is_classifier = kind == "sequence_classification" and adapter_config(name, revision)
+        if not (is_classifier and model_json(name, "config.json", revision)):
+            return saved
+        labelled = transformers.AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    vars(labelled).pop("transformers_weights", None)  # It names a file beside the adapter, which the base has not.
+    if hasattr(saved.get_text_config(), "vocab_size"):
+        labelled.get_text_config().vocab_size = saved.get_text_config().vocab_size
+    return labelled
 
 
 def load_for_inference(name: str | Path, settings: ModelConfig, revision: str | None = None, device: Any = None) -> Any:

@@ -16,6 +16,8 @@ KINDS = {
     "masked_lm": ("AutoModelForMaskedLM", None, "a masked language model, such as BERT or RoBERTa"),
     "sequence_classification": ("AutoModelForSequenceClassification", "SEQ_CLS", "a text encoder or decoder"),
 }
+# The text halves that AutoModelForCausalLM takes from these families, and then does not know on their own.
+_PARENT_FAMILIES = {"mllama_text_model": "mllama", "emu3_text_model": "emu3"}
 
 
 def resolve_model(name: str) -> str:
@@ -53,6 +55,14 @@ def model_file(name: str, file_name: str, revision: str | None = None) -> bytes:
         optional = {f"_raise_exceptions_for_{case}": False for case in ("missing_entries", "connection_errors")}
         file = cached_file(name, file_name, revision=revision, **optional)
     return Path(file).read_bytes() if file and Path(file).is_file() else b""
+
+
+def make_config_loadable(folder: Path) -> None:
+    saved = model_json(str(folder), "config.json")
+    if parent := _PARENT_FAMILIES.get(saved.get("model_type", "")):
+        shared = {name: saved[name] for name in ("architectures", "dtype", "transformers_weights") if name in saved}
+        wrapped = shared | {"model_type": parent, "text_config": saved}
+        (folder / "config.json").write_text(json.dumps(wrapped, indent=2) + "\n", encoding="utf-8")
 
 
 def weights_identity(name: str, revision: str | None = None) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
@@ -16,6 +17,7 @@ from hftrain.engine import engine_name, is_sharded
 from hftrain.errors import UserError, did_you_mean, missing_extra
 from hftrain.models.load import grow_embeddings, head_modules, load_weights, merged
 from hftrain.models.source import KINDS, resolve_model
+from hftrain.models.targets import explained, fit_targets, report_frozen_experts
 
 
 def weight_dtype(config: Config, args: Any) -> torch.dtype:
@@ -53,7 +55,7 @@ def load_trainable(
     if isinstance(model, peft.PeftModel) and config.peft.name == "none":
         model = merged(model).requires_grad_(True)
     if isinstance(model, peft.PeftModel):  # It is trained further, so the result needs only the original base model.
-        _check_continuable(model.peft_config["default"], config, new_token_ids)
+        _check_continuable(model, config, new_token_ids)
     else:
         grow_embeddings(model, vocabulary)
         model = add_adapter(model, config, new_token_ids)
@@ -71,14 +73,32 @@ def add_adapter(model: Any, config: Config, new_token_ids: Sequence[int]) -> Any
     if options["task_type"] == "SEQ_CLS":
         options["modules_to_save"] = [*(options.get("modules_to_save") or []), *head_modules(model)]
     if new_token_ids and "trainable_token_indices" not in options:
-        names = {module: name for name, module in model.named_modules()}
-        embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-        layers = [embeddings] if head is None or head.weight is embeddings.weight else [embeddings, head]
-        options["trainable_token_indices"] = {names[layer]: sorted(new_token_ids) for layer in layers}
+        layers = _layers_for_new_tokens(model, options.get("modules_to_save") or [])
+        options["trainable_token_indices"] = {name: sorted(new_token_ids) for name in layers} or None
     try:
-        return peft.get_peft_model(model, peft.LoraConfig(**options), revision=config.model.revision)
-    except (ValueError, TypeError) as error:
-        raise UserError(f"peft: {error}") from error
+        settings = peft.LoraConfig(**options)
+        fit_targets(model, settings)
+        adapted = peft.get_peft_model(model, settings, revision=config.model.revision)
+    except (ValueError, TypeError, re.error) as error:
+        raise UserError(f"peft: {explained(error, model)}") from error
+    if options.get("target_modules") == "all-linear":
+        report_frozen_experts(model, settings)
+    return adapted
+
+
+def _layers_for_new_tokens(model: Any, trained_whole: Sequence[str]) -> list[str]:
+    """The layers in which only the new tokens' rows are trained. PEFT makes a tied head follow the embeddings."""
+    names = {module: name for name, module in model.named_modules()}
+    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
+    layers = [names[layer] for layer in (embeddings, head) if layer is not None]
+    frozen = [name for name in layers if not name.endswith(tuple(trained_whole))]
+    if head is None or head.weight is not embeddings.weight:
+        return frozen
+    if len(frozen) == 1:
+        raise UserError(
+            f"With new tokens and tied embeddings, peft.modules_to_save needs both {' and '.join(layers)}, or neither."
+        )
+    return frozen[:1]
 
 
 def lora_options(config: Config) -> dict[str, Any]:
@@ -91,7 +111,8 @@ def lora_options(config: Config) -> dict[str, Any]:
     return config.peft.options
 
 
-def _check_continuable(saved: Any, config: Config, new_token_ids: Sequence[int]) -> None:
+def _check_continuable(model: Any, config: Config, new_token_ids: Sequence[int]) -> None:
+    saved = model.peft_config["default"]
     remedy = "merge it with 'hftrain export' and start from the result."
     for name in ("r", "lora_alpha"):
         if config.peft.options.get(name, getattr(saved, name)) != getattr(saved, name):
@@ -99,7 +120,8 @@ def _check_continuable(saved: Any, config: Config, new_token_ids: Sequence[int])
                 f"The adapter to start from has {name}={getattr(saved, name)}. Set peft.{name} to that, or {remedy}"
             )
     trained = saved.trainable_token_indices or []
-    if set(new_token_ids) - set(chain(*trained.values()) if isinstance(trained, dict) else trained):
+    trains_all = isinstance(model.get_input_embeddings(), peft.utils.ModulesToSaveWrapper)
+    if not trains_all and set(new_token_ids) - set(chain(*trained.values()) if isinstance(trained, dict) else trained):
         raise UserError(f"The adapter to start from cannot learn new tokens. Keep its template and tokens, or {remedy}")
 
 
