@@ -4,6 +4,8 @@ from pathlib import Path
 
 from hftrain.config.compose import to_yaml
 from hftrain.config.schema import Config
+from hftrain.models.source import make_config_loadable
+from hftrain.publish.base_copy import add_base_if_needed
 from hftrain.publish.card import read_snippet, write_card
 from hftrain.publish.files import copy_model, replacing
 from hftrain.publish.privacy import public_config
@@ -16,7 +18,9 @@ def export_final(checkpoint: Path, output_dir: Path, config: Config) -> None:
     checkpoint, output_dir = Path(checkpoint), Path(output_dir)
     with replacing(output_dir / "final") as folder:
         copy_model(checkpoint, folder)
+        make_config_loadable(folder)
         check_reloads(folder, checkpoint, config)
+        add_base_if_needed(folder, config)
         describe(folder, output_dir, config, step_of(checkpoint))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError, missing_extra
+from hftrain.models.source import make_config_loadable
+from hftrain.publish.base_copy import add_base_if_needed
 from hftrain.publish.files import WEIGHT_FILES, copy_model, matching, read_json, remove_local_paths, replacing
 from hftrain.publish.final import describe
 from hftrain.publish.verify import PROBE_TEXT, ExportError, check_reloads, load_tokenizer, probe_logits, stop_ids
@@ -48,11 +50,14 @@ def export_standalone(source: Path, destination: Path, merge: bool, dtype: str |
         )
     with replacing(destination) as folder:
         copy_model(source, folder)
+        make_config_loadable(folder)
         if not matching(folder, WEIGHT_FILES):
             _gather_zero_shards(source, folder)
         check_reloads(folder, source, config)
         if rewrite:
             _rewrite(folder, config, dtype or "float32")
+        else:
+            add_base_if_needed(folder, config)
         if not config.model.target:
             _check_tokens(source, folder, config.model.trust_remote_code)
         if is_run(run_dir):
@@ -85,6 +90,7 @@ def _rewrite(folder: Path, config: Config, dtype: str) -> None:
     if stopping:
         (folder / "generation_config.json").write_bytes(stopping)
     remove_local_paths(folder)
+    make_config_loadable(folder)
     del model
     reloaded = probe_logits(load_trained(folder, kind, trust), tokenizer)
     _check_logits(reloaded, expected, "the reloaded model")

@@ -44,8 +44,9 @@ def probe_logits(model: Any, tokenizer: Any) -> "torch.Tensor":
     import torch
 
     ids = [*tokenizer(PROBE_TEXT)["input_ids"][:24], len(tokenizer) - 1] if tokenizer else [0, 1]
+    options = {"use_cache": False} if hasattr(model, "generation_config") else {}  # As in training.
     with torch.inference_mode():
-        logits = model(input_ids=torch.tensor([ids], device=model.device)).logits.float().cpu()
+        logits = model(input_ids=torch.tensor([ids], device=model.device), **options).logits.float().cpu()
     if logits.isnan().any():
         raise ExportError("its output is NaN")
     return logits

@@ -1,0 +1,73 @@
+"""A copy of the base model beside an adapter that transformers could not load onto the original.
+
+`pipeline` and the Auto classes build the base model from its own config, and never resize it. But in a local folder
+that has a config.json beside the adapter, they take the base model, its config and its stop ids from that folder.
+"""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hftrain.config.schema import Config
+from hftrain.console import log
+from hftrain.models.source import CONFIG_CHANGES, make_config_loadable, model_json
+from hftrain.publish.files import read_json, remove_local_paths
+from hftrain.publish.verify import load_tokenizer, stop_ids
+
+BASE_WEIGHTS = "base_model.safetensors"
+"""Not model.safetensors: a program that knows nothing of adapters would serve that, untrained, without a word."""
+
+
+def add_base_if_needed(folder: Path, config: Config) -> None:
+    from hftrain.models.load import grow_embeddings, load_weights, trained_config
+
+    adapter = read_json(folder / "adapter_config.json")
+    if not adapter or config.model.target:
+        return
+    kind, trust = config.method.model, config.model.trust_remote_code
+    model_config = trained_config(str(folder), kind, trust)
+    vocabulary = len(load_tokenizer(folder, trust) or ())
+    if not (reason := _why_needed(folder, adapter, model_config.get_text_config(), vocabulary)):
+        return
+    log.info("%s, so a copy of the base model goes beside the adapter, for transformers to load.", reason)
+    options = {"config": model_config, "dtype": "auto", "trust_remote_code": trust, "ignore_mismatched_sizes": True}
+    model = load_weights(adapter["base_model_name_or_path"], kind, adapter.get("revision"), **options)
+    grow_embeddings(model, vocabulary)
+    _load_saved_layers(model, folder)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        model.save_pretrained(scratch, max_shard_size=2**62)
+        Path(scratch, "model.safetensors").rename(folder / BASE_WEIGHTS)
+        for path in Path(scratch).glob("*.py"):
+            path.replace(folder / path.name)
+        settings = read_json(Path(scratch, "config.json")) | {"transformers_weights": BASE_WEIGHTS}
+    (folder / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    shutil.copymode(folder / "config.json", folder / BASE_WEIGHTS)
+    remove_local_paths(folder)
+    make_config_loadable(folder)
+
+
+def _why_needed(folder: Path, adapter: dict[str, Any], text_config: Any, vocabulary: int) -> str:
+    trains_embeddings = adapter.get("trainable_token_indices") or adapter.get("modules_to_save")
+    if trains_embeddings and vocabulary > getattr(text_config, "vocab_size", vocabulary):
+        return "The vocabulary has grown"
+    if (folder / CONFIG_CHANGES).is_file() or (folder / "config.json").is_file():
+        return "The model's config has changed"
+    generation = model_json(adapter["base_model_name_or_path"], "generation_config.json", adapter.get("revision"))
+    known = generation.get("eos_token_id", getattr(text_config, "eos_token_id", None))
+    if trains_embeddings and set(stop_ids(folder)) - {*(known if type(known) is list else [known])}:
+        return "The model has a new stop token"
+    return ""
+
+
+def _load_saved_layers(model: Any, folder: Path) -> None:
+    """PEFT saves grown embeddings whole, and transformers loads only the rows that were trained."""
+    from peft import load_peft_weights
+
+    saved = {
+        name.removeprefix("base_model.model.").replace(".token_adapter", "").replace(".base_layer", ""): weight
+        for name, weight in load_peft_weights(str(folder), device="cpu").items()
+        if ".base_layer." in name
+    }
+    model.load_state_dict(saved, strict=False)
