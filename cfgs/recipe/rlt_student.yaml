@@ -6,6 +6,7 @@
 model:
   name: Qwen/Qwen2.5-7B-Instruct
 data:
+  ignore: [reward]  # The explanations carry the reward that chose them.
   max_length: 32768
   overflow: drop  # The solution comes last, so a cut example would teach none.
 train_batch_size: 96

@@ -10,8 +10,10 @@ from pathlib import Path
 from hftrain.config.compose import overridden_keys
 from hftrain.config.data import DataConfig, ReadOptions
 from hftrain.console import log
+from hftrain.data.purpose import QUESTIONS
 from hftrain.data.records import Record
 from hftrain.data.sources import read_records
+from hftrain.data.unused import Unused
 from hftrain.errors import UserError
 from hftrain.evaluation.subject import find_subject
 
@@ -84,7 +86,9 @@ def _trained_system_prompt(data: DataConfig) -> str | None:
     if data.system:
         return data.system
     try:
-        firsts = [(record.messages or [{}])[0] for record in islice(read_records(data), _ROWS_TO_COMPARE)]
+        firsts = [
+            (record.messages or [{}])[0] for record in islice(read_records(data, purpose=QUESTIONS), _ROWS_TO_COMPARE)
+        ]
     except UserError:
         log.warning("The training data is not here, so its system prompt is unknown. Give one with data.system=.")
         return None
@@ -100,7 +104,7 @@ def _read_input(path: str, data: DataConfig, overridden: set[str]) -> list[Recor
     if path.endswith(".txt"):
         given.setdefault("format", "lines")
     source = DataConfig.model_validate(
-        given | {"train": path, "system": data.system, "skip_bad_rows": data.skip_bad_rows}
+        given | {"train": path, "system": data.system, "literal": data.literal, "skip_bad_rows": data.skip_bad_rows}
     )
     answers = dict.fromkeys(("completion", "reasoning", "label", "chosen", "rejected"))
     choices = [data.columns, data.columns.model_copy(update=answers)]
@@ -109,7 +113,10 @@ def _read_input(path: str, data: DataConfig, overridden: set[str]) -> list[Recor
     errors = []
     for columns in choices:
         try:
-            if records := list(read_records(source.model_copy(update={"columns": columns}))):
+            if records := list(read_records(source.model_copy(update={"columns": columns}), purpose=QUESTIONS)):
+                unused = Unused([*data.ignore, *source.ignore], passed_on=True)
+                for record in records:
+                    unused.why_dropped(record)  # Refuses a picture or a sound that the prompt would lack.
                 return records
             raise UserError(f"{path} has no rows.")
         except UserError as error:

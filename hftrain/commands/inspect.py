@@ -47,9 +47,10 @@ def main(argv: list[str]) -> None:
 
 
 def _prepare(config: Config) -> Any:
+    from hftrain.data.purpose import purpose_of
     from hftrain.data.sources import check_first_rows
 
-    check_first_rows(config.data)
+    check_first_rows(config.data, purpose_of(config))
 
     from hftrain.data.prepare import prepare_data
     from hftrain.data.tokenizer import load_tokenizer

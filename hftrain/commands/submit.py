@@ -57,6 +57,7 @@ def main(argv: Sequence[str]) -> None:
 def _check_before_queueing(config: Config) -> None:
     """Whatever can be checked without the node's hardware, so that a typo costs no wait in the queue."""
     from hftrain.config.targets import locate
+    from hftrain.data.purpose import purpose_of
     from hftrain.data.sources import check_first_rows
     from hftrain.hooks import resolve_hooks
     from hftrain.models.source import resolve_model
@@ -64,7 +65,7 @@ def _check_before_queueing(config: Config) -> None:
     if config.model.name:
         resolve_model(config.model.name)
     if not config.dataset:
-        check_first_rows(config.data)
+        check_first_rows(config.data, purpose_of(config))
     resolve_hooks(config)
     for name, entry in config.callbacks.items():
         locate(entry.target, f"callbacks.{name}._target_")

@@ -133,5 +133,6 @@ class DataConfig(ReadOptions):
         sources = []
         for entry in entries if isinstance(entries, list) else [entries]:
             own = {"path": entry} if isinstance(entry, str) else entry.model_dump(exclude_defaults=True)
-            sources.append(SourceConfig.model_validate(shared | own))
+            ignore = {"ignore": [*self.ignore, *own.get("ignore", [])]}
+            sources.append(SourceConfig.model_validate(shared | own | ignore))
         return sources

@@ -198,7 +198,13 @@
 - base:
     model: {template_tokens: all}
     data: {literal: false, ignore: [], classes: auto}
+  recipe:
+    rlt_student:
+      data: {ignore: [reward]}
   earlier:
+    recipe:
+      rlt_student:
+        data: {ignore: [reward]}
     base:
       model: {template_tokens: chat}
       data: {literal: false, ignore: [], classes: as_written}

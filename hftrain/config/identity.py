@@ -25,10 +25,12 @@ _FREE_ARGS = (
     *("dataloader_num_workers", "dataloader_p*", "dataloader_multiprocessing_context", "ddp_*", "use_cpu"),
     *("skip_memory_metrics", "restore_callback_states_from_checkpoint", "local_rank", "*_to_print"),
 )
+# These matter only where they change the examples, and the data's fingerprint shows that.
+_SEEN_IN_THE_EXAMPLES = ("ignore", "literal")
 _FREE_KEYS = {
     "method": ("*_learning_rate",),  # args.learning_rate holds the one that applies.
     "model": ("attn_implementation", "trust_remote_code"),
-    "data": ("eval", "eval_split", "skip_bad_rows", "ignore"),
+    "data": ("eval", "eval_split", "skip_bad_rows", *_SEEN_IN_THE_EXAMPLES),
     "args": _FREE_ARGS,
 }
 
@@ -49,9 +51,8 @@ def defining_options(source: dict[str, Any]) -> dict[str, Any]:
     """A source's keys. Those that came after the first release count only when they are set."""
     first = history()[0]["base"]["data"] | dict.fromkeys(("path", "name", "weight"))
     columns = {key: value for key, value in source["columns"].items() if value or key in first["columns"]}
-    return {key: value for key, value in source.items() if key in first or (value and key != "ignore")} | {
-        "columns": columns
-    }
+    later = {key: value for key, value in source.items() if value and key not in _SEEN_IN_THE_EXAMPLES}
+    return {key: value for key, value in source.items() if key in first or key in later} | {"columns": columns}
 
 
 def _each_source(entry: Any) -> Any:

@@ -5,7 +5,6 @@ import inspect
 import json
 import marshal
 import time
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,13 +12,16 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 from filelock import FileLock
 
+from hftrain.config.paths import PACKAGE_DIR
 from hftrain.console import log
 from hftrain.data.encoder import Encoder
-from hftrain.data.records import IGNORE, BadRow, Example, Record, RowError
+from hftrain.data.records import IGNORE, Example, Record, RowError
 from hftrain.data.remote import cache_folder
 from hftrain.data.sources import Source, refuse_row
+from hftrain.data.unused import Unused, WatchedColumns
 from hftrain.errors import UserError
 
 _BATCH_ROWS = 1000
@@ -40,6 +42,8 @@ class Encoded:
     stop_token_ids: list[int]
     skipped: list[str]
     """The first few errors, under `data.skip_bad_rows`."""
+    unused: list[str]
+    """The columns and keys that play no part."""
 
     def select(self, keep: np.ndarray) -> "Encoded":
         examples = self.examples.select(np.flatnonzero(keep), keep_in_memory=True)
@@ -62,32 +66,45 @@ def encoder_digest(encoder: Encoder) -> str:
 
 
 def encode_source(source: Source, encoder: Encoder, settings_digest: str) -> Encoded:
-    key = hashlib.sha256(f"{source.digest()} {settings_digest}".encode() + _code(encoder)).hexdigest()[:32]
+    reading = [source.config.ignore, source.config.literal, encoder.config.data.classes, encoder.config.method.name]
+    key = hashlib.sha256(f"{source.digest()} {settings_digest} {reading}".encode() + _code(encoder)).hexdigest()[:32]
     path = cache_folder("examples") / f"{key}.arrow"
     # The first rank to get here does the work. The others wait on a file, where no collective can time out.
     with FileLock(path.with_suffix(".lock")):
         if not _is_whole(path):
+            if path.with_suffix(".json").exists():
+                log.warning("The cached examples of %s are damaged, so they are made again.", source.label)
             _write(source, encoder, path)
+        notes = json.loads(path.with_suffix(".json").read_bytes())
     from datasets import Dataset
 
-    notes = json.loads(path.with_suffix(".json").read_text())
     stats = np.fromfile(path.with_suffix(".stats"), STATS)
-    return Encoded(source, Dataset.from_file(str(path)), stats, notes["counts"], notes["stops"], notes["skipped"])
+    facts = (notes[name] for name in ("counts", "stops", "skipped", "unused"))
+    return Encoded(source, Dataset.from_file(str(path)), stats, *facts)
 
 
 def encode_rows(
-    rows: Iterable[Record | RowError], encoder: Encoder, skipped: list[str]
+    rows: Iterable[Record | RowError], encoder: Encoder, skipped: list[str], unused: Unused
 ) -> Iterator[list[tuple[int, Example]]]:
     """Batches of examples, each with the index of its row."""
     for batch in _batches(rows):
-        results = iter(encoder.encode_batch([row for _, row in batch if isinstance(row, Record)]))
+        records = [row for _, row in batch if isinstance(row, Record)]
+        for record in records:
+            if record.unused:
+                record.columns = WatchedColumns(record.columns)
+        results = iter(encoder.encode_batch(records))
         examples = []
         for index, row in batch:
             result = row if isinstance(row, RowError) else next(results)
-            if isinstance(result, list):
+            # This comes before the encoder's own complaint, which a missing picture or sound may well have caused.
+            if isinstance(row, Record) and row.unused and (reason := unused.why_dropped(row)):
+                encoder.counts[reason] += 1
+                continue
+            if isinstance(row, Record) and isinstance(result, list):
+                encoder.counts.update(sorted(row.notes) if row.notes else ())
                 examples += [(index, example) for example in result]
                 continue
-            error = RowError(row.place, result) if isinstance(result, BadRow) else result  # type: ignore[union-attr]
+            error = row if isinstance(row, RowError) else RowError(row.place, result)
             if not encoder.config.data.skip_bad_rows:
                 refuse_row(error)
             encoder.counts["skipped_bad_rows"] += 1
@@ -125,22 +142,25 @@ def _write(source: Source, encoder: Encoder, path: Path) -> None:
     notes_path.unlink(missing_ok=True)
     path.unlink(missing_ok=True)
     encoder.counts.clear()
+    unused = Unused(source.config.ignore, encoder.passes_columns_on)
     skipped: list[str] = []
     reported = time.monotonic()
     try:
         with pa.ipc.new_stream(str(path), encoder.schema) as writer, stats_path.open("wb") as stats:
-            for examples in filter(None, encode_rows((row for _, _, row in source.read()), encoder, skipped)):
+            for examples in filter(None, encode_rows((row for _, _, row in source.read()), encoder, skipped, unused)):
                 writer.write_batch(pa.RecordBatch.from_pylist([example for _, example in examples], encoder.schema))
                 stats.write(measure(examples, encoder).tobytes())
                 if time.monotonic() - reported > _PROGRESS_SECONDS:
                     log.info("Preparing %s: %s rows so far", source.name, f"{examples[-1][0] + 1:,}")
                     reported = time.monotonic()
         # Written last: an entry without its notes is one that was interrupted.
-        notes = {"counts": +Counter(encoder.counts), "stops": sorted(encoder.stop_token_ids), "skipped": skipped}
-        notes_path.write_text(json.dumps(notes | {"sizes": _sizes(path)}))
+        notes: dict[str, Any] = {"counts": dict(+encoder.counts), "stops": sorted(encoder.stop_token_ids)}
+        notes |= {"skipped": skipped, "unused": list(unused.names)}
+        notes_path.write_text(json.dumps(notes | {"checksum": _checksum(path, notes)}))
     except BaseException as error:
         path.unlink(missing_ok=True)
         stats_path.unlink(missing_ok=True)
+        notes_path.unlink(missing_ok=True)
         if isinstance(error, OSError):
             raise UserError(
                 f"Cannot write the data cache ({error}). Free some space, or set HF_DATASETS_CACHE."
@@ -148,18 +168,24 @@ def _write(source: Source, encoder: Encoder, path: Path) -> None:
         raise
 
 
-def _sizes(path: Path) -> list[int]:
-    return [path.stat().st_size, path.with_suffix(".stats").stat().st_size]
+def _checksum(path: Path, notes: dict[str, Any]) -> str:
+    checksum = xxhash.xxh3_128(json.dumps(notes).encode())
+    for file in (path, path.with_suffix(".stats")):
+        with file.open("rb") as content:
+            checksum.update(hashlib.file_digest(content, xxhash.xxh3_128).digest())  # type: ignore[arg-type]
+    return checksum.hexdigest()
 
 
 def _is_whole(path: Path) -> bool:
     try:
-        return json.loads(path.with_suffix(".json").read_text())["sizes"] == _sizes(path)
-    except (OSError, ValueError):
+        notes = json.loads(path.with_suffix(".json").read_bytes())
+        return notes.pop("checksum") == _checksum(path, notes)
+    except (OSError, ValueError, KeyError, AttributeError, TypeError):
         return False
 
 
 def _code(encoder: Encoder) -> bytes:
     """The code that makes the examples, so that an edit or an upgrade is never hidden by the cache."""
     classes = [Path(inspect.getfile(cls)) for cls in type(encoder).__mro__ if issubclass(cls, Encoder)]
-    return b"".join(file.read_bytes() for file in [*sorted(Path(__file__).parent.glob("*.py")), *classes])
+    ours = [file for folder in ("data", "methods") for file in sorted((PACKAGE_DIR / folder).glob("*.py"))]
+    return b"".join(file.read_bytes() for file in [*ours, *classes])

@@ -20,6 +20,8 @@ class Encoder:
 
     schema: ClassVar[pa.Schema] = pa.schema({"input_ids": IDS, "labels": IDS})
     """The columns of an example."""
+    passes_columns_on: ClassVar[bool] = False
+    """The examples carry their whole row, for the user's own functions."""
 
     def __init__(self, config: Config, tokenizer: Any, max_length: int) -> None:
         self.config, self.tokenizer, self.max_length = config, tokenizer, max_length
@@ -31,7 +33,8 @@ class Encoder:
     @cached_property
     def masker(self) -> ChatMasker:
         """Built on first use, so that documents need no chat template."""
-        return ChatMasker(self.config, self.tokenizer, self.counts)
+        limit = None if self.config.data.overflow == "split" else self.max_length
+        return ChatMasker(self.config, self.tokenizer, self.counts, limit)
 
     @cached_property
     def tokenize(self) -> SpanTokenizer:

@@ -1,72 +1,77 @@
-"""Find the answers in a rendered chat.
+"""A chat as its template writes it, with the characters to be trained marked."""
 
-An answer is what the model must write after the template's generation prompt, up to and with its stop token. It is
-found by comparing renderings of the chat's beginnings, never by searching for its text, which a user may repeat.
-"""
-
+import copy
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, TypeVar
 
 from hftrain.config.schema import Config
+from hftrain.data.answer_spans import AnswerFinder, Found, last_turn, trained_turns
+from hftrain.data.escaping import Escaper
 from hftrain.data.json_rows import Number, as_written
-from hftrain.data.records import BadRow, Message
-from hftrain.data.template import REMEDY, ChatTemplate, TemplateRefusal, Tools, slot
-from hftrain.data.tokens import BREAK, Marked, any_of, shared_length
+from hftrain.data.omissions import check_context, missing_labels
+from hftrain.data.patterns import Patterns
+from hftrain.data.reasoning import is_still_thinking, opening_tag, untagged
+from hftrain.data.records import BadRow, Message, Record
+from hftrain.data.template import ChatTemplate, TemplateRefusal, Tools, slot
+from hftrain.data.tokens import Marked
+from hftrain.data.tools import completed, listed_once, wrapped
+from hftrain.data.turned_off import with_marks, without_marks
 
-_THINK_TAG = re.compile(r"</?think>")
-_EDGE = "\0"
-# A chat's rendering in order: the template's own text, a message's index, or None at each edge of an answer.
-Pattern = list[str | int | None]
-
-
-class Escaper:
-    """Keeps special-token strings in users' text from becoming special tokens."""
-
-    def __init__(self, config: Config, tokenizer: Any, counts: Counter[str], template_text: str = "") -> None:
-        added = tokenizer.added_tokens_decoder.values()
-        tokens = {token.content for token in added if token.special or token.content in template_text}
-        # Users write these on purpose.
-        tokens -= {*config.model.new_tokens, "<think>", "</think>"}
-        escaped = (token for token in tokens if len(token.strip()) > 1 and config.data.special_tokens == "text")
-        self.pattern, self._counts = any_of(escaped), counts
-
-    def __call__(self, value: Any) -> Any:
-        escaped = self._escape(value)
-        if escaped != value:
-            self._counts["special_tokens_as_text"] += 1
-        return escaped
-
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self.pattern.sub(lambda match: match[0][0] + BREAK + match[0][1:], value)
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return [self._escape(item) for item in value] if isinstance(value, list) else value
+_STAND_IN = re.compile(r"7\.\d+e-301")
+Result = TypeVar("Result")
 
 
 class ChatMasker:
-    def __init__(self, config: Config, tokenizer: Any, counts: Counter[str]) -> None:
+    def __init__(self, config: Config, tokenizer: Any, counts: Counter[str], max_length: int | None = None) -> None:
+        """Answers that start after `max_length` tokens need not be found."""
         self.template = ChatTemplate(tokenizer, counts)
         self.escape = Escaper(config, tokenizer, counts, self.template.sample)
         self.stops = {self.template.stop}
         """The tokens that have ended an answer so far."""
-        self._counts = counts
-        self._patterns: dict[tuple[tuple[str, int], ...], tuple[Pattern, str, str] | None] = {}
+        self._counts, self._max_length, self._literal = counts, max_length, False
+        self._patterns = Patterns(self.template, self.stops)
+        self._variant = lru_cache(64)(self._make_variant)
+
+    def of(self, record: Record) -> "ChatMasker":
+        """The masker for this record's `chat_template_kwargs`. Those that the template never reads are unused."""
+        if not (record.template_options or record.literal):
+            return self
+        options = {name: value for name, value in record.template_options.items() if self.template.reads(name)}
+        for name in sorted(record.template_options.keys() - options.keys()):
+            record.unused[f"{record.parts['options']}.{name}"] = [record.template_options[name]]
+        return self._variant(as_written(self.escape(options)), record.literal)
 
     def prompt(self, messages: list[Message], tools: Tools = None) -> str:
-        """The text that the model is given to answer, for `SpanTokenizer.plain`."""
-        messages, tools = self.escape([self.template.adapt(messages), tools])
-        text = self.template.render(_without_weights(messages), tools, prompt=True)
-        _check_context(text, messages, tools)
-        return text
+        """The text that the model is given to answer, or to continue after a prefill, for `SpanTokenizer.plain`."""
+        chat, tools = self._adapted([turn | {"weight": 0} for turn in messages], tools)
+        chat, tools = self.escape([chat, tools])
+        prefill = chat.pop()["content"] if chat[-1].get("prefill") else None
 
-    def mark(self, messages: list[Message], tools: Tools = None) -> list[Marked]:
-        """The chat with its answers marked: one text, or several if the template rewrites earlier answers."""
-        trained = [i for i, turn in enumerate(messages) if turn["role"] == "assistant" and turn.get("weight", 1)]
-        if not trained:
+        def render(chat: list[Message], tools: Tools, respell: Callable[[str], str]) -> str:
+            if prefill is None or is_still_thinking(prefill):
+                text = self.template.render(chat, tools, prompt=True)
+            else:  # As in training, after whatever the template writes before an answer.
+                answer = {"role": "assistant", "content": slot(0)}
+                text = "".join(last_turn(self.template, [*chat, answer], tools)).rpartition(slot(0))[0]
+            text = respell(text)
+            self._counts.update(sorted(check_context(text, chat, tools) | missing_labels(text, chat)))
+            return text
+
+        text = _with_tools(chat, tools, render)
+        if prefill and (tag := opening_tag(prefill)) and text.rstrip().endswith(tag):
+            text = text.rstrip().removesuffix(tag)
+        return text + (prefill or "")
+
+    def mark(self, messages: list[Message], tools: Tools = None, everything: bool = False) -> list[Marked]:
+        """The chat with its answers marked: one text, or several if the template rewrites earlier answers.
+
+        With `everything`, it is one text that is marked up to the end of its last answer.
+        """
+        if not (trained := trained_turns(messages)):
             return []
         if trained[0] == 0:
             raise BadRow("an answer has no prompt before it. Add a user turn, or give that message a weight of 0.")
@@ -74,120 +79,92 @@ class ChatMasker:
             turn = messages[index]
             if not (turn["content"].strip() or "tool_calls" in turn or "reasoning_content" in turn):
                 raise BadRow("the answer is empty.")
-        messages = self.template.adapt(messages[: trained[-1] + 1])
+        if trained[-1] + 1 < len(messages):
+            self._counts["turns_after_the_last_answer"] += 1
+        messages = messages[: trained[-1] + 1]
+        texts = self._mark(messages, tools, everything)
+        if not any("off" in turn or "prefill" in turn or (everything and "weight" in turn) for turn in messages):
+            return texts
+        counts = self._counts.copy()  # The second rendering must not count the row again.
+        try:
+            for skip_space in (False, True):
+                if not (chat := with_marks(messages, everything, skip_space)):
+                    return texts
+                cut = list(map(without_marks, self._mark(chat, tools, everything)))
+                if [marked.text for marked in cut] == [marked.text for marked in texts]:
+                    return cut
+        finally:
+            self._counts.clear()
+            self._counts.update(counts)
+        raise BadRow("the chat template rewrites the part of the answer that is not to be trained. Train all of it.")
+
+    def _mark(self, messages: list[Message], tools: Tools, everything: bool) -> list[Marked]:
+        messages, tools = self._adapted(messages, tools)
         simple = not tools and all(len(turn) == 2 + ("weight" in turn) for turn in messages)
         if not simple or any(self.escape.pattern.search(turn["content"]) for turn in messages):
             messages, tools = self.escape([messages, tools])
-        if simple and (marked := self._by_pattern(messages)):
-            return [marked]
-        texts = self._with_tools(messages, tools) if not simple else self._by_prefixes(messages, None)
-        if len(texts) > 1:
-            self._counts["split_by_turn"] += 1
-        return texts
+        if simple and (marked := self._patterns.mark(messages)):
+            texts = [marked]
+        else:
+            if everything:  # Only the last text is wanted.
+                messages = [*(turn | {"weight": 0} for turn in messages[:-1]), messages[-1]]
+            found = _with_tools(messages, tools, self._find)
+            texts = found.texts
+            self.stops |= found.stops
+            self._counts.update([*sorted(found.omitted), *["split_by_turn"] * (len(texts) > 1)])
+        return [Marked(texts[-1].text, [(0, texts[-1].spans[-1][1])])] if everything else texts
 
-    def _by_pattern(self, messages: list[Message]) -> Marked | None:
-        """One rendering is enough when it is the probe chat's rendering with this chat's content in the slots."""
-        key = tuple([(turn["role"], turn.get("weight", 1)) for turn in messages])
-        if key not in self._patterns:
-            self._patterns[key] = self._learn_pattern(messages)
-        if (learnt := self._patterns[key]) is None:
-            return None
-        pattern, ending, rendered_ending = learnt
-        rendered = self.template.render(_without_weights(messages))
-        for trim in (str, str.strip):
-            text, edges = "", []
-            for piece in pattern:
-                if piece is None:
-                    edges.append(len(text))
-                else:
-                    text += piece if isinstance(piece, str) else trim(messages[piece]["content"])
-            if rendered == text.removesuffix(ending) + rendered_ending:
-                return Marked(text, list(zip(edges[::2], edges[1::2], strict=True)))
-        return None
+    def _find(self, chat: list[Message], tools: Tools, respell: Callable[[str], str]) -> Found:
+        return AnswerFinder(self.template, chat, tools, respell, self._is_long).find()
 
-    def _learn_pattern(self, messages: list[Message]) -> tuple[Pattern, str, str] | None:
-        probe = [turn | {"content": slot(index)} for index, turn in enumerate(messages)]
-        try:
-            marked = _merge(self._by_prefixes(probe, None))
-        except BadRow:
-            return None
-        if marked is None:
-            return None
-        text = marked.text
-        for edge in sorted((edge for span in marked.spans for edge in span), reverse=True):
-            text = text[:edge] + _EDGE + text[edge:]
-        pattern: Pattern = []
-        for piece in filter(None, re.split(rf"({_EDGE}|hftrain\d+slot)", text)):
-            index = re.fullmatch(r"hftrain(\d+)slot", piece)
-            pattern.append(int(index[1]) if index else None if piece == _EDGE else piece)
-        # The two endings differ where a stop token had to be added.
-        texts = (marked.text, self.template.render(_without_weights(probe)))
-        ending, rendered_ending = (text.rpartition(slot(len(probe) - 1))[2] for text in texts)
-        return pattern, ending, rendered_ending
+    def _adapted(self, messages: list[Message], tools: Tools) -> tuple[list[Message], Tools]:
+        if not self._literal:
+            if (moved := untagged(messages, self.template.reasoning_sample)) != messages:
+                self._counts["reasoning_retagged"] += 1
+            messages = moved
+        if tools and not self._literal:
+            if len(once := listed_once(tools, messages)) < len(tools):
+                self._counts["tools_listed_once"] += 1
+            tools = [wrapped(tool) for tool in once] or None
+        return self.template.adapt(messages), tools
 
-    def _with_tools(self, messages: list[Message], tools: Tools) -> list[Marked]:
-        spellings: dict[str, str] = {}
-        messages, tools = _stand_ins([messages, tools], spellings)
-        try:
-            return self._by_prefixes(messages, tools, spellings)
-        except TemplateRefusal:  # Some templates want a call's arguments as JSON text.
-            return self._by_prefixes([_with_text_arguments(turn) for turn in messages], tools, spellings)
+    def _is_long(self, text: str) -> bool:
+        if self._max_length is None or len(text) < self._max_length:
+            return False
+        tokenizer = self.template.tokenizer
+        return len(tokenizer.encode(text, add_special_tokens=False, verbose=False)) > 2 * self._max_length
 
-    def _by_prefixes(self, chat: list[Message], tools: Tools, spellings: dict[str, str] | None = None) -> list[Marked]:
-        messages = _without_weights(chat)
-        texts: list[Marked] = []
-        for index, turn in enumerate(chat):
-            if turn["role"] != "assistant" or not turn.get("weight", 1):
+    def _make_variant(self, options: str, literal: bool) -> "ChatMasker":
+        variant = copy.copy(self)
+        variant._literal = literal
+        if options != "{}":
+            variant.template = self.template.with_options(json.loads(options))
+            variant._patterns = Patterns(variant.template, self.stops)
+        return variant
+
+
+def _with_tools(
+    messages: list[Message], tools: Tools, render: Callable[[list[Message], Tools, Callable[[str], str]], Result]
+) -> Result:
+    """Render with the tools and calls in the first form that the template takes."""
+    spellings: dict[str, str] = {}
+
+    def respell(text: str) -> str:
+        return _STAND_IN.sub(lambda match: spellings.get(match[0], match[0]), text) if spellings else text
+
+    chat, schemas = _stand_ins([messages, tools], spellings)
+    try:
+        return render(chat, schemas, respell)
+    except TemplateRefusal as refusal:
+        # Some templates want a call's arguments as JSON text, and some want every part of a schema.
+        as_text = [_with_text_arguments(turn) for turn in chat]
+        whole = [completed(tool) for tool in schemas or []] or None
+        for turns, listed in ((as_text, schemas), (chat, whole), (as_text, whole)):
+            try:
+                return render(turns, listed, respell)
+            except TemplateRefusal:
                 continue
-            parts = self._last_turn(messages[: index + 1], tools)
-            for stand_in, spelling in (spellings or {}).items():
-                parts = [part.replace(stand_in, spelling) for part in parts]
-            context, answer, _ = parts
-            _check_context(context, messages[:index], tools)
-            _check_answer(answer, turn)
-            self.stops.add(self.template.last_control(answer) or self.template.stop)
-            continues = texts and context.startswith(texts[-1].text[: texts[-1].spans[-1][1]])
-            earlier = texts.pop().spans if continues else []
-            texts.append(Marked("".join(parts), [*earlier, (len(context), len(context) + len(answer))]))
-        return texts
-
-    def _last_turn(self, messages: list[Message], tools: Tools) -> list[str]:
-        """The rendered chat in three parts: before its last answer, that answer, and after it."""
-        template, history = self.template, messages[:-1]
-        prompt = template.render(history, tools, prompt=True)
-        text, trailer = template.close(messages, tools)
-        if text.startswith(prompt):
-            return [prompt, text[len(prompt) :], trailer]
-        lead = template.render([*history, {"role": "assistant", "content": slot(0)}], tools).rpartition(slot(0))[0]
-        start = shared_length(prompt, text, lead)
-        if start >= len(prompt[: shared_length(prompt, template.render(history, tools))].rstrip()):
-            # The generation prompt ends with something that a written answer lacks, such as <think>.
-            start = next((m.start() for m in template.control.finditer(text) if m.start() < start < m.end()), start)
-            return [text[:start], text[start:], trailer]
-        # The answer made the template rewrite the turns before it. The model will see them as the prompt has them.
-        if text.startswith(lead) and lead.endswith(template.opening) and prompt.endswith(template.opening):
-            return [prompt, text[len(lead) :], trailer]
-        raise BadRow(f"the chat template rewrites the prompt once it is answered. {REMEDY}")
-
-
-def _merge(texts: list[Marked]) -> Marked | None:
-    """One text for a probe chat, if the template changes only what it writes before earlier answers.
-
-    Qwen3, for one, puts an empty reasoning block before the last answer alone.
-    """
-    merged = texts[-1]
-    for earlier in texts[:-1]:
-        for start, end in earlier.spans:
-            answer = re.search(r"hftrain\d+slot.*", earlier.text[start:end], re.DOTALL)[0]  # type: ignore[index]
-            if (found := merged.text.find(answer)) < 0:
-                return None
-            merged.spans.append((found, found + len(answer)))
-    merged.spans.sort()
-    return merged
-
-
-def _without_weights(messages: list[Message]) -> list[Message]:
-    return [{k: v for k, v in turn.items() if k != "weight"} if "weight" in turn else turn for turn in messages]
+        raise refusal from None
 
 
 def _stand_ins(value: Any, spellings: dict[str, str]) -> Any:
@@ -207,38 +184,3 @@ def _with_text_arguments(turn: Message) -> Message:
         for call in turn.get("tool_calls", [])
     ]
     return turn | {"tool_calls": calls} if calls else turn
-
-
-def _has(text: str, content: str) -> bool:
-    content = content.strip()
-    return content in text or json.dumps(content, ensure_ascii=False)[1:-1] in text or _words(content) in _words(text)
-
-
-def _words(text: str) -> str:
-    """The text without its spacing and without /no_think and the like, which templates take as switches."""
-    return re.sub(r"\s+|/(no_?)?think\b", "", text)
-
-
-def _check_context(text: str, messages: list[Message], tools: Tools) -> None:
-    for turn in messages:
-        if turn["role"] != "assistant" and not _has(text, turn["content"]):
-            raise BadRow(f"the chat template leaves out a {turn['role']} message. {REMEDY}")
-    for tool in tools or []:
-        function = tool["function"] if isinstance(tool.get("function"), dict) else tool
-        if not _has(text, str(function.get("name", ""))):
-            raise BadRow(f"the chat template leaves out the tools. {REMEDY}")
-
-
-def _check_answer(text: str, turn: Message) -> None:
-    for what, content in _answer_parts(turn):
-        if not _has(text, content):
-            raise BadRow(f"the chat template leaves out {what}. {REMEDY}")
-
-
-def _answer_parts(turn: Message) -> Iterator[tuple[str, str]]:
-    yield from (("some of the answer or its reasoning", part) for part in _THINK_TAG.split(turn["content"]))
-    yield "the reasoning", turn.get("reasoning_content", "")
-    for call in turn.get("tool_calls", []):
-        yield "a tool call", call["function"]["name"]
-        if isinstance(arguments := call["function"]["arguments"], dict):
-            yield from (("a tool call's arguments", key) for key in arguments)

@@ -16,6 +16,7 @@ from hftrain.data.cache import Encoded, encode_source, encoder_digest, measure
 from hftrain.data.encoder import Encoder
 from hftrain.data.mixing import Mixture
 from hftrain.data.prepared import PreparedData
+from hftrain.data.purpose import purpose_of
 from hftrain.data.records import Record
 from hftrain.data.sources import Source, find_sources, refuse_row, skip_row
 from hftrain.data.stream import Stream
@@ -30,8 +31,8 @@ def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> 
     if data.eval_fraction and (data.streaming or data.eval):
         other = "data.streaming" if data.streaming else "data.eval"
         raise UserError(f"data.eval_fraction cannot be used with {other}. Give the held-out rows as data.eval alone.")
-    eval_sources = find_sources(data, "eval")
-    sources = find_sources(data, "train") or eval_sources  # `hftrain evaluate` needs no training data.
+    eval_sources = find_sources(data, "eval", purpose_of(config))
+    sources = find_sources(data, "train", purpose_of(config)) or eval_sources  # `evaluate` needs no training data.
     on_error = skip_row if data.skip_bad_rows else refuse_row
     encoder = locate(config.method.encoder, "method.encoder")(config, tokenizer, _max_length(config, context_length))
     encoder.fit(record for source in sources for record in source.records(on_error))
@@ -88,7 +89,8 @@ def _sample(reader: Any, encoder: Encoder) -> Encoded:
     encoder.counts.clear()
     block = reader.block()
     stats = measure(list(enumerate(block)), encoder)
-    return Encoded(reader.source, block, stats, dict(encoder.counts), sorted(encoder.stop_token_ids), reader.skipped)
+    stops, unused = sorted(encoder.stop_token_ids), list(reader.unused.names)
+    return Encoded(reader.source, block, stats, dict(encoder.counts), stops, reader.skipped, unused)
 
 
 def _hold_out(part: Encoded, config: Config) -> tuple[Encoded, Encoded]:
@@ -98,7 +100,7 @@ def _hold_out(part: Encoded, config: Config) -> tuple[Encoded, Encoded]:
     if count >= len(rows):
         raise UserError(f"data.eval_fraction leaves none of the {len(rows)} rows of {part.source.label} to train on.")
     held = np.isin(part.stats["row"], np.random.default_rng(config.seed).permutation(rows)[:count])
-    return part.select(~held), replace(part.select(held), counts={}, skipped=[])
+    return part.select(~held), replace(part.select(held), counts={}, skipped=[], unused=[])
 
 
 def _combine(parts: list[Encoded]) -> Any:
@@ -132,6 +134,7 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
             "examples": len(part.stats),
             "counts": part.counts,
             "columns": source.columns(),
+            "unused": part.unused,
         }
 
     stats = np.concatenate([part.stats for part in parts])
@@ -151,8 +154,8 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
 
 def _report(parts: list[Encoded], summary: dict[str, Any], encoder: Encoder) -> None:
     for part in parts:
-        if warning := part.source.column_warning(documents=encoder.config.method.name == "sft"):
-            log.warning("%s", warning)
+        for doubtful, line in part.source.unused_lines(part.unused, encoder.passes_columns_on):
+            (log.warning if doubtful else log.info)("%s", line)
         for lost, line in count_lines(part.counts, encoder.max_length):
             (log.warning if lost else log.info)("%s: %s.", part.source.label, line)
         for error in part.skipped:
@@ -164,7 +167,7 @@ def _report(parts: list[Encoded], summary: dict[str, Any], encoder: Encoder) -> 
 def _settle_default_template(tokenizer: Any, summary: dict[str, Any]) -> None:
     """Keep the default template only if chats were written with it."""
     parts = {part for source in summary["sources"] for part in source["columns"]}
-    if parts & {"messages", "prompt", "chosen"} or summary["counts"].get("label_as_answer"):
+    if parts & {"messages", "prompt", "chosen"} or summary["counts"].keys() & {"label_as_answer"}:
         log.info(
             "The model has no chat template, so a plain one (User: ... Assistant: ...%s) is used and saved with it.",
             tokenizer.eos_token,

@@ -7,16 +7,20 @@ from hftrain.errors import UserError
 
 IGNORE = -100
 
-# `role` and `content` (a string); where the row has them, `reasoning_content`, `tool_calls`, `tool_call_id` and
-# `name`; and `weight: 0` on an assistant turn that is not to be learnt.
+# `role` and `content` (a string). Where the row has them, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
+# Three more keys say what is not to be learnt, and never reach a template: a `weight` of 0; `off`, the start and end of
+# stretches of the content; and `prefill`, how many of its first characters the prompt gives.
 Message = dict[str, Any]
+NOT_FOR_TEMPLATES = ("weight", "off", "prefill")
+# The weight of a turn that the row itself turns off. Unlike mere context, `data.train_on=everything` skips it too.
+TURNED_OFF = False
 # What a record becomes: token ids, and whatever else its method trains on.
 Example = dict[str, Any]
 _SPEAKERS = {
     "system": ("system", "developer"),
     "user": ("user", "human", "prompter"),
-    "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatgpt", "function_call"),
-    "tool": ("tool", "function", "observation", "ipython", "function_response"),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatgpt", "chatbot", "function_call", "tool_call"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response", "tool_result"),
 }
 ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
 
@@ -29,6 +33,20 @@ def is_message(value: Any) -> bool:
     speaker = str(turn.get("role", turn.get("from"))).strip().lower()
     said = turn.keys() & {"content", "value", "text", "parts", "tool_calls", "function_call"}
     return {"role", "content"} <= turn.keys() or (speaker in ROLES and bool(said))
+
+
+def is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    # In OpenAI's Responses layout, an answer may start with a call or with reasoning, which have no role.
+    is_item = isinstance(first, dict) and any(
+        first.get("type") == kind and key in first
+        for kind, key in (("function_call", "call_id"), ("reasoning", "summary"))
+    )
+    return is_item or is_message(first)
+
+
+def for_template(turn: Message) -> Message:
+    return {key: value for key, value in turn.items() if key not in NOT_FOR_TEMPLATES} if len(turn) > 2 else turn
 
 
 class BadRow(Exception):
@@ -65,7 +83,34 @@ class Record:
     input_ids: list[int] | None = None
     labels: list[int] | None = None
     columns: dict[str, Any] = field(default_factory=dict)
-    """The whole row as it was read."""
+    """The whole row as it was read. A column that an encoder reads here counts as used."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """The column, field or format string that each part came from."""
+    unused: dict[str, list[Any]] = field(default_factory=dict)
+    """The values that play no part, by column or key."""
+    notes: set[str] = field(default_factory=set)
+    """What was done to the row while it was read, as keys of `summary.REASONS`."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    literal: bool = False
+    """The source has `data.literal` set."""
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.chosen) or any(turn["role"] == "assistant" for turn in self.messages or [])
+
+    def leave_parts(self, *parts: str) -> None:
+        """For an encoder to say which parts its method has no use for."""
+        for part in parts:
+            value = self.label if part == "label" else self.columns.copy().get(self.parts.get(part, ""), part)
+            if part in self.parts and value not in (None, "", [], {}):
+                self.unused.setdefault(self.parts[part], []).append(value)
+
+    def leave_all_but_words(self) -> None:
+        """For an encoder that has no chat template, and reads only each turn's content."""
+        self.leave_parts("tools", "functions", "options")
+        for turn in (self.messages or []) + (self.chosen or []) + (self.rejected or []):
+            for key in turn.keys() - {"role", "content", *NOT_FOR_TEMPLATES}:
+                self.unused.setdefault(f"a message's {key}", []).append(turn[key])
 
     def prompt_and_reference(self) -> tuple[list[Message], str | None]:
         """The turns before the last answer, and that answer's text. The turns are empty if the row is no chat."""
@@ -75,10 +120,14 @@ class Record:
             system = [{"role": "system", "content": self.system}] if self.system else []
             text = "\n\n".join(filter(None, [self.text, self.text_pair]))
             return [*system, {"role": "user", "content": text}], self.label
-        turns = [{k: v for k, v in turn.items() if k != "weight"} for turn in self.messages + (self.chosen or [])]
-        if turns and turns[-1]["role"] == "assistant":
-            return turns[:-1], turns[-1]["content"]
-        return turns, None
+        chat = self.messages + (self.chosen or [])
+        turns = [dict(for_template(turn)) for turn in chat]
+        if not turns or turns[-1]["role"] != "assistant":
+            return turns, None
+        answer, given = turns.pop()["content"], chat[-1].get("prefill", 0)
+        if given:
+            return [*turns, {"role": "assistant", "content": answer[:given], "prefill": given}], answer[given:] or None
+        return turns, answer
 
     def characters(self) -> int:
         """A rough size, by which batches are bounded."""

@@ -4,10 +4,11 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
+from hftrain.data.cells import yes_or_no
 from hftrain.data.encoder import Encoder
-from hftrain.data.masks import Escaper
-from hftrain.data.records import IGNORE, BadRow, Example, Message, Record
-from hftrain.data.shapes import column_hint
+from hftrain.data.escaping import Escaper
+from hftrain.data.hints import column_hint, override
+from hftrain.data.records import IGNORE, TURNED_OFF, BadRow, Example, Message, Record
 from hftrain.data.tokens import Marked, Tokens, own_prefix
 
 
@@ -46,21 +47,35 @@ class SftEncoder(Encoder):
         """The record's text with its answers marked, or None if it is a document or tokens."""
         messages = self._chat(record)
         if messages is None:
+            record.leave_parts("label", "system")
             return None
-        if record.messages is not None and (record.label or "").lower() == "false":
-            self.counts["dropped_labelled_false"] += 1
-            return []
         answers = [turn for turn in messages if turn["role"] == "assistant"]
-        if not answers:
-            raise BadRow(f"it has no answer to train on. {column_hint(record.columns)}")
+        if not any(turn.get("weight", 1) or turn["weight"] is TURNED_OFF for turn in answers):
+            known = {part: spec for part, spec in record.parts.items() if part == "prompt"}
+            raise BadRow(
+                f"it has no answer to train on. {column_hint(record.columns, ('prompt', 'completion'), known)}"
+            )
+        if "completion" not in record.parts and "prompt" in record.parts and not record.chosen:
+            raise BadRow(
+                "it has a prompt but no completion. If the prompt is a whole chat, with its answers, set "
+                f"{override('messages', record.parts['prompt'])}"
+            )
+        if record.messages is not None and not self._is_approved(record):
+            return []
         if self.config.data.train_on == "last_answer":
             messages = [t | {"weight": 0} if t["role"] == "assistant" and t is not answers[-1] else t for t in messages]
-        texts = self.masker.mark(messages, record.tools)
+        texts = self.masker.of(record).mark(messages, record.tools, self.config.data.train_on == "everything")
         if not texts:
-            self.counts["dropped_nothing_to_learn"] += 1
-        if self.config.data.train_on == "everything":
-            return [Marked(marked.text, [(0, marked.spans[-1][1])]) for marked in texts[-1:]]
+            self.counts["dropped_turned_off"] += 1
         return texts
+
+    def _is_approved(self, record: Record) -> bool:
+        verdict = yes_or_no(record.label)
+        if verdict is None:
+            record.leave_parts("label")
+        elif not verdict:
+            self.counts["dropped_labelled_false"] += 1
+        return verdict is not False
 
     def _chat(self, record: Record) -> list[Message] | None:
         if record.messages is not None:
@@ -70,6 +85,8 @@ class SftEncoder(Encoder):
         if record.label is None or self.config.method.name != "sft" or record.is_document:
             return None
         self.counts["label_as_answer"] += 1
+        if isinstance(record.columns.copy().get(record.parts.get("label", "")), dict | list):
+            record.notes.add("written_as_json")
         prompt, label = record.prompt_and_reference()
         return [*prompt, {"role": "assistant", "content": label}]
 

@@ -13,11 +13,16 @@ from typing import Literal
 from hftrain.config.data import DataConfig, SourceConfig
 from hftrain.config.identity import defining_options
 from hftrain.console import log
+from hftrain.data.cells import plain_name
+from hftrain.data.columns import ID
 from hftrain.data.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
+from hftrain.data.hints import missing_details, override, with_details
 from hftrain.data.json_rows import Bookmark
+from hftrain.data.nested_rows import one_question_a_row
+from hftrain.data.purpose import CHATS, Purpose
 from hftrain.data.records import BadRow, Record, RowError
 from hftrain.data.remote import download, hub_download, hub_splits, public_url
-from hftrain.data.shapes import Shaper, prompt_override, unused_columns
+from hftrain.data.shapes import Shaper
 from hftrain.errors import UserError, did_you_mean
 
 Part = Literal["train", "eval"]
@@ -37,6 +42,7 @@ class Source:
     name: str
     config: SourceConfig
     files: list[File]
+    purpose: Purpose = CHATS
 
     @property
     def label(self) -> str:
@@ -46,38 +52,51 @@ class Source:
     def columns(self) -> dict[str, str]:
         """The column that plays each part in the first good row."""
         first = next(self.records(skip_row), None)
-        return Shaper(self.config).parts(first.columns) if first else {}
+        return first.parts if first else {}
 
-    def column_warning(self, documents: bool) -> str | None:
-        """What to say if the first good row has columns that are left out, perhaps by mistake."""
-        row = first.columns if (first := next(self.records(skip_row), None)) else {}
-        parts = self.columns()
-        if not (unused := unused_columns(parts, row)):
-            return None
-        names = ", ".join(unused[:10])
-        if "prompt" in parts:
-            wanted = [parts["context"], *unused] if "context" in parts else unused
-            override = prompt_override(parts["prompt"], wanted[:10])
-            return f"{self.label}: the prompt leaves out {names}. If the model needs that, set {override}."
-        if not documents or self.config.columns.text:
-            return None
-        return (
-            f"{self.label} is trained as plain text, without its other columns ({names}). If one is the answer, set "
-            f"data.columns.completion={unused[0]}; if not, data.columns.text={parts['text']} silences this."
+    def unused_lines(self, unused: list[str], passed_on: bool) -> list[tuple[bool, str]]:
+        """A sentence or two that list what is unused, each with whether that is probably a mistake."""
+        first = next(self.records(skip_row), None) if unused else None
+        doubtful, advice = self._probably_forgotten(first, unused) if first else ([], "")
+        lines = [(True, f"{self.label}{advice}")] if doubtful else []
+        if others := [name for name in unused if not any(_within(field, name) for field in doubtful)]:
+            what = "only the rewards are given" if passed_on else "not used for training"
+            lines.append((False, f"{self.label}: {what}: {', '.join(name[:60] for name in others)}."))
+        return lines
+
+    def _probably_forgotten(self, first: Record, unused: list[str]) -> tuple[list[str], str]:
+        parts = first.parts
+        details = missing_details(first.columns, [*parts.values(), *self.config.ignore])[:10]
+        if details and parts.keys() & {"prompt", "messages"}:
+            advice = f": the prompt leaves out {', '.join(details)}. If the model needs that, "
+            if "prompt" not in parts or (first.messages and len(first.messages) > 3):
+                return details, f"{advice}put it in a message."
+            wanted = [parts["context"], *details] if "context" in parts else details
+            return details, f"{advice}set {override('prompt', with_details(parts['prompt'], wanted))}."
+        others = [name for name in unused if name in first.columns and not ID.fullmatch(plain_name(name))][:10]
+        is_document = self.purpose == CHATS and parts.keys() == {"text"} and first.text is not None
+        if not (others and is_document) or self.config.columns.text:
+            return [], ""
+        return others, (
+            f" is trained as plain text, without its other columns ({', '.join(others)}). If one is the answer, set "
+            f"{override('completion', others[0])}; if not, {override('text', parts['text'])} silences this."
         )
 
     def read(
         self, first_file: int = 0, first_row: int = 0, bookmark: Bookmark | None = None
     ) -> Iterator[tuple[int, int, Record | RowError]]:
         """Each row's record or error, after the index of its file and its index in that file."""
-        shaper, bookmark = Shaper(self.config), bookmark or Bookmark()
+        shaper, bookmark = Shaper(self.config, self.purpose), bookmark or Bookmark()
         for index, file in enumerate(self.files[first_file:], first_file):
             rows = read_file(file.path or hub_download(file.name), self.config, file.name, bookmark)
+            if "paragraphs" not in self.config.columns.model_dump_json():
+                rows = one_question_a_row(rows, bookmark)
+            is_document = self.config.format in ("text", "lines") or suffix(file.name) in DOCUMENT_SUFFIXES
             for number, row in enumerate(rows, first_row if bookmark.position else 0):
                 if index == first_file and number < first_row:
                     continue
                 try:
-                    yield index, number, row if isinstance(row, RowError) else shaper.record(*row)
+                    yield index, number, row if isinstance(row, RowError) else shaper.record(*row, is_document)
                 except BadRow as cause:
                     yield index, number, RowError(row[0], cause)  # type: ignore[index]
             bookmark.position = bookmark.line = 0
@@ -107,41 +126,47 @@ class Source:
         return digest.hexdigest()
 
 
-def find_sources(data: DataConfig, part: Part = "train") -> list[Source]:
+def find_sources(data: DataConfig, part: Part = "train", purpose: Purpose = CHATS) -> list[Source]:
     sources: list[Source] = []
     for config in data.sources(part):
         name = base = config.name or _default_name(config)
         while any(source.name == name for source in sources):
             name = f"{base}_{len(sources) + 1}" if name == base else f"{name}_"
-        sources.append(Source(name, config, _find_files(config, part)))
+        sources.append(Source(name, config, _find_files(config, part), purpose))
     return sources
 
 
-def read_records(data: DataConfig, part: Part = "train") -> Iterator[Record]:
+def read_records(data: DataConfig, part: Part = "train", purpose: Purpose = CHATS) -> Iterator[Record]:
     """The records of `data.train` or `data.eval` in file order, rows without an answer included."""
-    for source in find_sources(data, part):
+    for source in find_sources(data, part, purpose):
         yield from source.records(skip_row if data.skip_bad_rows else refuse_row)
 
 
-def check_first_rows(data: DataConfig) -> None:
+def check_first_rows(data: DataConfig, purpose: Purpose = CHATS) -> None:
     """Refuse a missing file or an unknown shape at once, before the libraries are imported."""
     for part in ("train", "eval"):
         for config in data.sources(part):
             if not _is_url(config.path) and not _is_hub_id(config.path):
-                source = Source("", config, _find_files(config, part, quiet=True))
+                source = Source("", config, _find_files(config, part, quiet=True), purpose)
                 for _, _, row in islice(source.read(), 1000):
                     if isinstance(row, RowError) and not data.skip_bad_rows:
                         refuse_row(row)
 
 
 def refuse_row(error: RowError) -> None:
-    if "data.columns" in str(error):  # The remedy is a setting, and skipping would leave out every row.
+    if re.search(
+        r"data\.(columns|ignore|literal)", str(error)
+    ):  # The remedy is a setting, and skipping would leave out every row.
         raise error from None
     raise UserError(f"{error}\nTo leave out such rows and count them, set data.skip_bad_rows=true.") from None
 
 
 def skip_row(error: RowError) -> None:
     log.debug("Skipped %s", error)
+
+
+def _within(field: str, column: str) -> bool:
+    return field == column or field.startswith(f"{column}.")
 
 
 def _default_name(config: SourceConfig) -> str:

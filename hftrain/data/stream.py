@@ -12,6 +12,7 @@ from hftrain.data.json_rows import Bookmark
 from hftrain.data.records import Example, Record
 from hftrain.data.sources import Source
 from hftrain.data.summary import count_lines, nothing_to_learn
+from hftrain.data.unused import Unused
 
 _BLOCK_CHARACTERS = 20_000_000
 
@@ -37,7 +38,7 @@ class Stream:
     def one_pass(self) -> Iterator[Example]:
         """Every example once, in file order."""
         for reader in self.readers:
-            for batch in encode_rows((row for _, _, row in reader.source.read()), reader.encoder, []):
+            for batch in encode_rows((row for _, _, row in reader.source.read()), reader.encoder, [], reader.unused):
                 yield from (example for _, example in batch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -54,6 +55,7 @@ class _Reader:
     def __init__(self, source: Source, encoder: Encoder, index: int) -> None:
         self.source, self.encoder, self._index = source, encoder, index
         self.skipped: list[str] = []
+        self.unused = Unused(source.config.ignore, encoder.passes_columns_on)
         self._counts: Counter[str] = Counter()
         self.restore(epoch=0, file=0, row=0, offset=0, given=0)
 
@@ -100,8 +102,12 @@ class _Reader:
                 break
         else:
             self._end, self._rows = (epoch + 1, 0, 0, 0, 0), self.source.read(bookmark=self._bookmark)
-        before = self.encoder.counts.copy()
-        block = [example for batch in encode_rows(rows, self.encoder, self.skipped) for _, example in batch]
+        before, listed = self.encoder.counts.copy(), len(self.unused.names)
+        block = [
+            example for batch in encode_rows(rows, self.encoder, self.skipped, self.unused) for _, example in batch
+        ]
+        if any(self._start) and (more := list(self.unused.names)[listed:]):
+            log.info("%s: not used for training either: %s.", self.source.label, ", ".join(more))
         if epoch == 0:
             self._report(self.encoder.counts - before)
         if config.data.shuffle:

@@ -1,14 +1,23 @@
 """What a chat template does, learnt by rendering probe chats with it. There is no table of models."""
 
+import contextlib
 import re
 from collections import Counter
+from itertools import product
 from typing import Any
 
-from hftrain.data.records import BadRow, Message
+from hftrain.data.records import BadRow, Message, for_template
 from hftrain.data.tokens import any_of, shared_length
 from hftrain.errors import UserError
 
 REMEDY = "Give a template that supports it with model.chat_template."
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+# apply_chat_template would take these for itself, or they would replace the chat.
+_RESERVED = (
+    *("messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"),
+    *("tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"),
+    "return_assistant_tokens_mask",
+)
 Tools = list[dict[str, Any]] | None
 
 
@@ -26,10 +35,13 @@ def probe_chat(*roles: str) -> list[Message]:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, counts: Counter[str] | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, counts: Counter[str] | None = None, options: dict[str, Any] | None = None
+    ) -> None:
         if not tokenizer.chat_template:
             raise UserError("The data has chats, but the tokenizer has no chat template. Set model.chat_template.")
-        self.tokenizer = tokenizer
+        self.tokenizer, self._options = tokenizer, options or {}
+        self._reasoning_key = _REASONING_KEYS[0]
         self.counts = Counter() if counts is None else counts
         self.control = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._takes_parts = False
@@ -37,19 +49,65 @@ class ChatTemplate:
         try:
             self._find_stop()
         except BadRow as cause:
-            raise UserError(f"The chat template cannot be used: {cause} Set model.chat_template.") from None
+            raise UserError(
+                f"The chat template cannot be used: {str(cause).removesuffix(' ' + REMEDY)} Set model.chat_template."
+            ) from None
         self._takes_system = self._shows(probe_chat("system", "user", "assistant"))
-        thought = probe_chat("user", "assistant")
-        thought[1]["reasoning_content"] = slot(2)
-        self._takes_reasoning = self._shows(thought) and slot(2) in self.render(thought)
+        self.reasoning_sample = self._find_reasoning()
+        """A chat with reasoning as the template writes it, or None if it has no place for any."""
+
+    def reads(self, name: str) -> bool:
+        """Whether the template has a variable of this name."""
+        return re.search(rf"\b{re.escape(name)}\b", str(self.tokenizer.chat_template)) is not None
+
+    def with_options(self, options: dict[str, Any]) -> "ChatTemplate":
+        if reserved := [name for name in options if name in _RESERVED]:
+            raise BadRow(
+                f"chat_template_kwargs cannot set '{reserved[0]}'. Remove it, or set "
+                f"data.ignore=chat_template_kwargs.{reserved[0]}"
+            )
+        try:
+            return ChatTemplate(self.tokenizer, self.counts, options)
+        except UserError as error:
+            raise BadRow(f"with its chat_template_kwargs: {error}") from None
+
+    def samples(self) -> str:
+        """Text with the control tokens for tools and reasoning, as far as the template takes them."""
+        schema = {
+            "name": "f",
+            "description": "f",
+            "parameters": {
+                "type": "object",
+                "properties": {"a": {"type": "string", "description": "a"}},
+                "required": [],
+            },
+        }
+        chat = probe_chat("user", "assistant", "tool", "assistant")
+        chat[2] |= {"name": "f", "tool_call_id": "call12345"}
+        texts = [self.reasoning_sample or ""]
+        for arguments, content, turns in product(({"a": "b"}, '{"a": "b"}'), ("", slot(1)), (2, 4)):
+            call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": arguments}}
+            chat[1] |= {"content": content, "tool_calls": [call]}
+            for tools in ([{"type": "function", "function": schema}], None):
+                with contextlib.suppress(BadRow):
+                    texts.append(self.render(chat[:turns], tools))
+        return "".join(texts)
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
+        messages = [for_template(turn) for turn in messages]
+        if self._reasoning_key != "reasoning_content":
+            messages = [
+                {self._reasoning_key if key == "reasoning_content" else key: value for key, value in turn.items()}
+                for turn in messages
+            ]
         if self._takes_parts:
             messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         try:
-            return self.tokenizer.apply_chat_template(messages, tools, tokenize=False, add_generation_prompt=prompt)
+            return self.tokenizer.apply_chat_template(
+                messages, tools, tokenize=False, add_generation_prompt=prompt, **self._options
+            )
         except Exception as error:  # A template is a program, and can raise anything.
-            raise TemplateRefusal(f"the chat template refuses it ({str(error).rstrip('.')}).") from None
+            raise TemplateRefusal(f"the chat template refuses it ({str(error).rstrip('.')}). {REMEDY}") from None
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Move what the template would refuse or leave out to where it is kept."""
@@ -57,7 +115,7 @@ class ChatTemplate:
             self.counts["system_in_user_turn"] += 1
             content = "\n\n".join(filter(None, [turn["content"] for turn in messages[:2]]))
             messages = [messages[1] | {"content": content}, *messages[2:]]
-        if not self._takes_reasoning and any("reasoning_content" in turn for turn in messages):
+        if not self.reasoning_sample and any("reasoning_content" in turn for turn in messages):
             self.counts["reasoning_in_answer"] += 1
             messages = [dict(turn) for turn in messages]
             for turn in messages:
@@ -92,6 +150,15 @@ class ChatTemplate:
         except BadRow:
             return False
         return all(turn["content"] in text for turn in messages) and "'type': 'text'" not in text
+
+    def _find_reasoning(self) -> str | None:
+        thought = probe_chat("user", "assistant")
+        thought[1]["reasoning_content"] = slot(2)
+        for self._reasoning_key in _REASONING_KEYS:
+            if self._shows(thought) and slot(2) in (text := self.render(thought)):
+                return text
+        self._reasoning_key = _REASONING_KEYS[0]
+        return None
 
     def _find_stop(self) -> None:
         self._takes_parts = self._takes_parts and self._shows(probe_chat("user", "assistant"))

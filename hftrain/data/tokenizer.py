@@ -38,7 +38,11 @@ def load_tokenizer(config: Config) -> Any:
     new_tokens = [token for token in model.new_tokens if token not in tokenizer.get_vocab()]
     _add(tokenizer, model.new_tokens)
     if model.chat_template:
-        new_tokens += _replace_template(tokenizer, _read_template(model.chat_template, model.trust_remote_code))
+        new_tokens += _replace_template(
+            tokenizer,
+            *_read_template(model.chat_template, model.trust_remote_code),
+            for_tools=model.template_tokens == "all",
+        )
     elif not tokenizer.chat_template and config.method.model == "causal_lm" and tokenizer.eos_token:
         tokenizer.chat_template = ("{{- bos_token }}\n" if own_prefix(tokenizer) else "") + DEFAULT_TEMPLATE
         tokenizer.hftrain_default_template = True
@@ -69,31 +73,42 @@ def _from_pretrained(name: str, key: str, revision: str | None, trust_remote_cod
     return tokenizer
 
 
-def _read_template(value: str, trust_remote_code: bool) -> Any:
+def _read_template(value: str, trust_remote_code: bool) -> tuple[Any, list[Any]]:
+    """The template, and the added tokens of the model that it comes from."""
     if "{{" in value or "{%" in value:
-        return value
+        return value, []
     path = Path(value).expanduser()
     if path.is_file():
-        return path.read_text(encoding="utf-8-sig", errors="replace")
+        return path.read_text(encoding="utf-8-sig", errors="replace"), []
     if path.suffix in (".jinja", ".jinja2", ".j2", ".txt"):
         raise UserError(f"model.chat_template: the file {value} does not exist.")
-    template = _from_pretrained(value, "model.chat_template", None, trust_remote_code).chat_template
-    if not template:
+    donor = _from_pretrained(value, "model.chat_template", None, trust_remote_code)
+    if not donor.chat_template:
         raise UserError(f"model.chat_template: '{value}' has no chat template. Name a chat model or a Jinja file.")
-    return template
+    return donor.chat_template, [token for token in donor.added_tokens_decoder.values() if token.content.strip()]
 
 
-def _replace_template(tokenizer: Any, template: Any) -> list[str]:
+def _replace_template(tokenizer: Any, template: Any, donors_tokens: list[Any], for_tools: bool) -> list[str]:
     """Set the template, add the control tokens that it needs, and return those that the model has not learnt."""
     try:
-        learnt = ChatTemplate(tokenizer).sample if tokenizer.chat_template else ""
+        own = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        learnt = own.sample + (own.samples() if for_tools else "") if own else ""
     except UserError:  # A broken template is a good reason to replace it.
         learnt = ""
     tokenizer.chat_template = template
-    sample = ChatTemplate(tokenizer).sample
-    missing = sorted(set(_CONTROL_STRING.findall(sample)) - tokenizer.get_vocab().keys())
+    swapped = ChatTemplate(tokenizer)
+    sample = swapped.sample
+    missing: list[str] = []
+    for text in (swapped.sample, swapped.samples() if for_tools else ""):
+        _add(tokenizer, lacking := sorted(set(_CONTROL_STRING.findall(text)) - tokenizer.get_vocab().keys()))
+        sample, missing = sample + text, missing + lacking
+    if for_tools:  # Tokens such as <tool_call> look like any other text, but their own model says what they are.
+        vocabulary = tokenizer.get_vocab()
+        tokenizer.add_tokens(
+            others := [t for t in donors_tokens if t.content in sample and t.content not in vocabulary]
+        )
+        missing += [token.content for token in others]
     if missing:
-        _add(tokenizer, missing)
         log.info("Added the chat template's control tokens to the vocabulary, to be trained: %s", " ".join(missing))
     used = (token for token in tokenizer.get_added_vocab() if token in sample and token.strip())
     return missing + [t for t in used if t not in learnt and t not in (tokenizer.bos_token, tokenizer.eos_token)]

@@ -2,7 +2,8 @@
 
 import os.path
 import re
-from collections.abc import Iterable
+from bisect import bisect_right
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any
@@ -12,6 +13,7 @@ from hftrain.data.records import IGNORE, BadRow
 # A Unicode noncharacter. No token spans it, and it is itself left out, so a special-token string with one inside
 # is encoded as the text it is.
 BREAK = "\ufdd0"
+_MANY_SPANS = 16
 Tokens = tuple[list[int], list[int]]
 
 
@@ -44,6 +46,17 @@ def runs(ids: list[int], labels: list[int]) -> list[tuple[bool, list[int]]]:
 
 def decode(tokenizer: Any, ids: list[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def _token_finder(offsets: list[tuple[int, int]]) -> Callable[[int], int | None]:
+    """Like an encoding's `char_to_token`, which searches from the start each time."""
+    ends = [end for _, end in offsets]
+
+    def token_at(character: int) -> int | None:
+        index = bisect_right(ends, character)
+        return index if index < len(ends) and offsets[index][0] <= character else None
+
+    return token_at
 
 
 class SpanTokenizer:
@@ -98,8 +111,9 @@ class SpanTokenizer:
             return None
         ids = encoding.ids
         labels = [IGNORE] * len(ids)
+        token_at = encoding.char_to_token if len(marked.spans) < _MANY_SPANS else _token_finder(encoding.offsets)
         for start, end in marked.spans:
-            first, last = encoding.char_to_token(start - skipped), encoding.char_to_token(end - 1 - skipped)
+            first, last = token_at(start - skipped), token_at(end - 1 - skipped)
             if first is None or last is None or encoding.token_to_chars(first)[0] != start - skipped:
                 return None
             labels[first : last + 1] = trained = ids[first : last + 1]

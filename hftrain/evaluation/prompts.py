@@ -32,11 +32,13 @@ class Prompts:
         self.tokenize = SpanTokenizer(tokenizer)
         self.masker = ChatMasker(config, tokenizer, Counter()) if as_chat and tokenizer.chat_template else None
 
-    def encode(self, messages: list[Message], tools: Any = None) -> list[int]:
+    def encode(self, messages: list[Message], record: Record | None = None) -> list[int]:
+        """`record` gives the tools and the template's options."""
         if self.masker is None:
             text = "".join(turn["content"] for turn in messages)
             return own_prefix(self.tokenizer) + self.tokenize.plain([text])[0]
-        return self.tokenize.plain([self.masker.prompt(messages, tools)])[0]
+        record = record or Record()
+        return self.tokenize.plain([self.masker.of(record).prompt(messages, record.tools)])[0]
 
     def question(self, record: Record) -> Question:
         """A record of plain text is taken for the user's turn."""
@@ -47,7 +49,7 @@ class Prompts:
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
         try:
-            return Question(record, messages, self.encode(messages, record.tools), reference)
+            return Question(record, messages, self.encode(messages, record), reference)
         except BadRow as cause:
             raise RowError(record.place, cause) from None
 

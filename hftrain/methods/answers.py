@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from hftrain.batching.rows import common_length
 from hftrain.data.encoder import IDS, Encoder
+from hftrain.data.hints import column_hint
 from hftrain.data.records import IGNORE, BadRow, Example, Message, Record
 from hftrain.data.tokens import Tokens
 
@@ -17,9 +18,13 @@ class AnswerEncoder(Encoder):
 
     def needs(self, record: Record, what: str, *parts: str) -> BadRow:
         return BadRow(
-            f"method={self.config.method.name} needs {what}. The columns are: {', '.join(record.columns)}. "
-            f"Say which is which with {', '.join(f'data.columns.{part}=' for part in parts)}."
+            f"method={self.config.method.name} needs {what}. {column_hint(record.columns, parts, record.parts)}"
         )
+
+    def is_turned_off(self, *answers: list[Message]) -> bool:
+        if off := any(not turn.get("weight", 1) for answer in answers for turn in answer):
+            self.counts["dropped_turned_off"] += 1
+        return off
 
     def note_stops(self) -> None:
         self.stop_token_ids.update(self.tokenizer.convert_tokens_to_ids(list(self.masker.stops)))
@@ -27,8 +32,10 @@ class AnswerEncoder(Encoder):
     def chat_tokens(self, record: Record, prompt: list[Message], answer: list[Message]) -> Tokens:
         if [turn["role"] for turn in answer] != ["assistant"]:
             raise BadRow("an answer must be a single assistant turn. Put the earlier turns in the prompt.")
+        if answer[0].get("off"):
+            raise BadRow(f"method={self.config.method.name} weighs whole answers, but this one has a part turned off.")
         history = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
-        (tokens,) = self.tokenize(self.masker.mark([*history, answer[0] | {"weight": 1}], record.tools))
+        (tokens,) = self.tokenize(self.masker.of(record).mark([*history, answer[0] | {"weight": 1}], record.tools))
         if isinstance(tokens, BadRow):
             raise tokens
         self.note_stops()
@@ -67,6 +74,9 @@ class PairEncoder(AnswerEncoder):
     def encode(self, record: Record) -> list[Example]:
         if not (record.chosen and record.rejected):
             raise self.needs(record, "a prompt, a chosen and a rejected answer", "prompt", "chosen", "rejected")
+        if self.is_turned_off(record.chosen, record.rejected):
+            return []
+        record.leave_parts("label")
         parts = self.pair(record, record.messages or [], record.chosen, record.rejected)
         if parts and parts[-1] == parts[-2]:
             self.counts["dropped_because_the_two_answers_are_the_same"] += 1

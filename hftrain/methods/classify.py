@@ -11,8 +11,10 @@ from torch.nn import functional
 
 from hftrain.batching.trainer import MicroBatch, StepTrainer
 from hftrain.data.encoder import IDS, Encoder
+from hftrain.data.hints import column_hint
 from hftrain.data.records import BadRow, Example, Record
 from hftrain.errors import UserError, did_you_mean
+from hftrain.methods.class_names import class_key, class_names, in_order
 from hftrain.methods.padding import pad, pad_inputs
 from hftrain.models.source import model_json, resolve_model
 
@@ -24,13 +26,16 @@ class ClassifyEncoder(Encoder):
 
     def fit(self, records: Iterable[Record]) -> None:
         found = Counter(record.label for record in records if record.label)
-        if len(found) == 1:
-            raise UserError(f"method=classify needs at least two labels, but every row has '{next(iter(found))}'.")
-        numeric = all(label.removeprefix("-").isdecimal() for label in found)
-        self.labels = sorted(found, key=int if numeric else str)
-        if set(self.labels) <= set(known := self._labels_of_model()):  # A trained head keeps its meaning.
-            self.labels = known
+        known = self._labels_of_model()
+        # A trained head keeps its classes and their order, even those that differ only in their spelling.
+        exact = self.config.data.classes == "as_written" or len(set(map(class_key, known))) < len(known)
+        self._key = str if exact else class_key
+        names = list(found) if exact else class_names(found)
+        if len(names) == 1:
+            raise UserError(f"method=classify needs at least two labels, but every row has '{names[0]}'.")
+        self.labels = known if set(map(self._key, names)) <= set(map(self._key, known)) else in_order(names)
         self.label_ids = {label: index for index, label in enumerate(self.labels)}
+        self._ids = {self._key(label): index for label, index in self.label_ids.items()}
         self.model_settings = {
             "id2label": dict(enumerate(self.labels)),
             "label2id": self.label_ids,
@@ -52,13 +57,17 @@ class ClassifyEncoder(Encoder):
     def encode(self, record: Record) -> list[Example]:
         turns = [turn["content"] for turn in record.messages or [] if turn["role"] != "system"]
         texts = turns if record.text is None else [record.text, *filter(None, [record.text_pair])]
-        if not record.label or len(texts) not in (1, 2):
-            raise BadRow(
-                f"method=classify needs a text and a label. The columns are: {', '.join(record.columns)}. "
-                "Name them with data.columns.text=, data.columns.label= and, for pairs, data.columns.text_pair=."
-            )
-        if record.label not in self.label_ids:
-            raise BadRow(f"no training row has the label '{record.label}'.{did_you_mean(record.label, self.labels)}")
+        if not (label := self._key(record.label or "")) or len(texts) not in (1, 2):
+            if "label" in record.parts and len(texts) in (1, 2):
+                raise BadRow(f"its label, '{record.parts['label']}', is empty.")
+            hint = column_hint(record.columns, ("text", "label"), record.parts)
+            raise BadRow(f"method=classify needs a text and a label. {hint} (and, for pairs, data.columns.text_pair=).")
+        if label not in self._ids:
+            raise BadRow(f"no training row has the label '{record.label}'.{did_you_mean(label, self.labels)}")
+        record.leave_all_but_words()
+        record.leave_parts("system")
+        if len(turns) < len(record.messages or []) and "messages" in record.parts:
+            record.unused["the system message"] = [""]
         if not texts[0].strip():
             raise BadRow("the text is empty.")
         options = {"split_special_tokens": self.config.data.special_tokens == "text", "verbose": False}
@@ -69,7 +78,7 @@ class ClassifyEncoder(Encoder):
             self.counts["truncated"] += 1
             tokens = self.tokenizer(*texts, truncation=True, max_length=self.max_length, **options)
         segments = tokens.get("token_type_ids", [])
-        return [{"input_ids": tokens["input_ids"], "token_type_ids": segments, "label": self.label_ids[record.label]}]
+        return [{"input_ids": tokens["input_ids"], "token_type_ids": segments, "label": self._ids[label]}]
 
     def describe(self, example: Example) -> dict[str, Any]:
         no_tokens = self.sequences(example)[0][1]

@@ -6,13 +6,12 @@ from typing import Any
 import pyarrow as pa
 
 from hftrain.console import log
+from hftrain.data.cells import yes_or_no
 from hftrain.data.encoder import IDS
 from hftrain.data.records import BadRow, Example, Record
 from hftrain.data.tokens import Tokens
 from hftrain.methods.answers import AnswerEncoder, answered
 from hftrain.methods.with_trl import TrlDefaults, WithReference, trl
-
-_LABELS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 class KtoEncoder(AnswerEncoder):
@@ -27,14 +26,14 @@ class KtoEncoder(AnswerEncoder):
         elif not (record.label and prompt and prompt[-1]["role"] == "assistant"):
             what = "a prompt, a completion and a true or false label, or else a chosen and a rejected answer"
             raise self.needs(record, what, "prompt", "completion", "label")
-        elif (label := _LABELS.get(record.label.strip().lower())) is None:
+        elif (label := yes_or_no(record.label)) is None:
             raise BadRow(f"method=kto needs a label that is true or false (or 1, 0, yes, no), not '{record.label}'.")
         else:
             prompt, answers = prompt[:-1], [(prompt[-1:], label)]
         return [
             {"prompt_ids": parts[0], "completion_ids": parts[1], "label": label}
             for answer, label in answers
-            if (parts := self.prompt_and_answers(record, prompt, answer))
+            if not self.is_turned_off(answer) and (parts := self.prompt_and_answers(record, prompt, answer))
         ]
 
     def sequences(self, example: Example) -> list[Tokens]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from hftrain.batching.loader import Step
 from hftrain.batching.trainer import MicroBatch, StepTrainer
 from hftrain.data.encoder import IDS, Encoder
+from hftrain.data.hints import column_hint
 from hftrain.data.records import IGNORE, BadRow, Example, Record
 from hftrain.errors import UserError
 from hftrain.methods.padding import pad, pad_inputs
@@ -29,6 +30,14 @@ class MlmEncoder(Encoder):
     def encode(self, record: Record) -> list[Example]:
         if self.tokenizer.mask_token_id is None:
             raise UserError("method=mlm_u needs a tokenizer with a mask token, as BERT and RoBERTa have.")
+        last = ((record.messages or []) + (record.chosen or []) or [{}])[-1]
+        if last.get("off"):
+            raise BadRow("method=mlm_u trains whole answers, but this one has a part turned off.")
+        if last.get("role") == "assistant" and not last.get("weight", 1):
+            self.counts["dropped_turned_off"] += 1
+            return []
+        record.leave_all_but_words()
+        record.leave_parts("label", "rejected", *(["system"] if record.text is not None else []))
         pieces = self._given(record) if record.input_ids is not None else self._tokenized(record)
         examples = [piece | {"labels": [IGNORE, *piece["labels"][1:]]} for piece in pieces]
         useful = [example for example in examples if set(example["labels"]) != {IGNORE}]
@@ -50,10 +59,8 @@ class MlmEncoder(Encoder):
         else:
             prompt, answer = record.prompt_and_reference()
             if answer is None:
-                raise BadRow(
-                    f"method=mlm_u needs a text, or a prompt and a completion. The columns are: "
-                    f"{', '.join(record.columns)}. Name them with data.columns.text= or .prompt= and .completion=."
-                )
+                hint = column_hint(record.columns, ("text",))
+                raise BadRow(f"method=mlm_u needs a text, or a prompt and a completion. {hint}")
             texts = ["\n\n".join(turn["content"] for turn in prompt), answer]
         options: dict[str, Any] = {"split_special_tokens": self.config.data.special_tokens == "text", "verbose": False}
         batch = [[text] for text in texts]

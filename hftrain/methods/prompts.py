@@ -14,11 +14,12 @@ class PromptEncoder(AnswerEncoder):
     """A prompt, with its row for the rewards. A prompt is never cut: one that is too long is dropped."""
 
     schema = pa.schema({"input_ids": IDS, "reference": pa.string(), "columns": pa.string()})
+    passes_columns_on = True
 
     def encode(self, record: Record) -> list[Example]:
         prompt, reference = record.prompt_and_reference()
         if prompt:
-            (ids,) = self.tokenize.plain([self.masker.prompt(prompt, record.tools)])
+            (ids,) = self.tokenize.plain([self.masker.of(record).prompt(prompt, record.tools)])
         elif record.text and record.text.strip():  # A text to continue.
             ids = own_prefix(self.tokenizer) + self.tokenize.plain([self.masker.escape(record.text)])[0]
         else:

@@ -32,6 +32,7 @@ class RewardEncoder(PairEncoder):
     def _whole(self, record: Record, prompt: list[Message], answer: list[Message]) -> list[int]:
         if self.tokenizer.chat_template:
             return self.chat_tokens(record, prompt, answer)[0]
+        record.leave_all_but_words()
         text = "\n\n".join(turn["content"] for turn in prompt + answer)
         as_text = self.config.data.special_tokens == "text"
         return self.tokenizer(text, split_special_tokens=as_text, verbose=False)["input_ids"]

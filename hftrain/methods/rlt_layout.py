@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any
 
+from hftrain.data.cells import as_text
 from hftrain.data.masks import ChatMasker
-from hftrain.data.messages import as_text
 from hftrain.data.records import BadRow, Message, Record
 from hftrain.data.sft import SftEncoder
 from hftrain.data.tokens import BREAK, Marked, SpanTokenizer
@@ -32,6 +32,7 @@ def question_and_solution(record: Record) -> tuple[list[Message], str]:
         )
     if not solution.strip():  # The student could not get it wrong.
         raise BadRow("the solution is empty.")
+    record.leave_parts("tools", "functions", "options", "label", "rejected")
     return question, solution
 
 
@@ -94,6 +95,9 @@ class WarmUpEncoder(SftEncoder):
 
     def mark(self, record: Record) -> list[Marked]:
         question, solution = question_and_solution(record)
+        if not (record.messages or [{}])[-1].get("weight", 1):
+            self.counts["dropped_turned_off"] += 1
+            return []
         trace = (record.messages or [{}])[-1].get("reasoning_content") or as_text(record.columns.get("reasoning_trace"))
         if not (trace and trace.strip()):
             raise BadRow(

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from hftrain.config.schema import Config
+from hftrain.data.answer_spans import AnswerFinder
 from hftrain.data.masks import ChatMasker
 from hftrain.data.records import BadRow
 from hftrain.data.tokens import SpanTokenizer, decode, runs
@@ -67,7 +68,7 @@ def check_plain_chats(path):
         assert all(span.endswith(masker.template.stop) for span in spans)
     assert "Be brief" in masker.mark(chats[1])[-1].text
     # The one-rendering shortcut agrees with the comparison of prefixes.
-    assert masker.mark(chats[0]) == masker._by_prefixes(chats[0], None)
+    assert masker.mark(chats[0]) == AnswerFinder(masker.template, chats[0]).by_prefixes().texts
 
 
 def check_against_generation_markers(path):

@@ -58,13 +58,14 @@ def test_the_history_ends_with_todays_defaults(group):
 
 def test_a_later_key_counts_only_when_it_is_changed():
     plain = PINS["cases"]["sft none"][0]
-    for words in (["data.classes=auto"], ["data.literal=false"], ["data.ignore=[images]"]):
+    for words in (["data.classes=auto"], ["data.literal=true"], ["data.ignore=[images]"]):
         assert load_config([*SFT, *words]).output_dir == plain
-    others = {load_config([*SFT, word]).output_dir for word in ("data.classes=as_written", "data.literal=true")}
+    others = {
+        load_config([*SFT, word]).output_dir for word in ("data.classes=as_written", "model.template_tokens=chat")
+    }
     assert len(others - {plain}) == 2
     source = "data.train={path:chats.jsonl,name:talk,%s}"
     assert load_config([*SFT, source % "ignore:[a]"]).output_dir == PINS["cases"]["one source"][0]
-    assert load_config([*SFT, source % "literal:true"]).output_dir != PINS["cases"]["one source"][0]
 
 
 def test_a_run_keeps_its_defaults_when_a_release_changes_them(monkeypatch):
