@@ -7,6 +7,7 @@ from pathlib import Path
 from hftrain.build import Job, build_trainer, plan_job
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
+from hftrain.data.corrections import check_reading, explaining_refusals
 from hftrain.dry_run import debug_run, dry_run
 from hftrain.hooks import resolve_hooks
 from hftrain.publish.final import export_final, loading_hint
@@ -21,12 +22,14 @@ def run(config: Config) -> RunResult:
     hooks = resolve_hooks(config)
     if config.hub.repo and not (config.dry_run or config.debug):
         check_write_access(config.hub)
-    job = plan_job(config)
+    with explaining_refusals(config):
+        job = plan_job(config)
     if config.dry_run:
         return dry_run(job)
     if config.debug:
         return debug_run(job)
 
+    check_reading(config, job.data)
     with open_run(config, job.args, job.data.fingerprint, job.data.summary) as current:
         if current.needs_training:
             _train(job, current)

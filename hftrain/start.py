@@ -2,6 +2,7 @@
 
 from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config
+from hftrain.data.corrections import explaining_refusals
 from hftrain.data.purpose import purpose_of
 from hftrain.data.sources import check_first_rows
 from hftrain.result import RunResult
@@ -12,7 +13,8 @@ def start(config: Config) -> RunResult:
     refuse_removed_secrets(config.to_dict())
     with stop_signals():
         if not config.dataset:
-            check_first_rows(config.data, purpose_of(config))
+            with explaining_refusals(config):
+                check_first_rows(config.data, purpose_of(config))
 
         from hftrain.run import run
 

@@ -62,7 +62,7 @@ class ReadOptions(Section):
     sheet: str | None = None
     """The sheet of a workbook in which several hold data."""
     literal: bool = False
-    """Train lists and objects as their JSON text, and transcripts and reasoning tags as they are typed."""
+    """Take values as typed: lists and objects as JSON text, and no transcript, prefill, tag or schema rewritten."""
     ignore: list[str] = []
     """Columns or keys to leave out although they would change what is learnt, such as `[images,messages.weight]`."""
 

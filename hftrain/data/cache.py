@@ -44,6 +44,8 @@ class Encoded:
     """The first few errors, under `data.skip_bad_rows`."""
     unused: list[str]
     """The columns and keys that play no part."""
+    switches: list[str]
+    """Those that turned something off."""
 
     def select(self, keep: np.ndarray) -> "Encoded":
         examples = self.examples.select(np.flatnonzero(keep), keep_in_memory=True)
@@ -79,7 +81,7 @@ def encode_source(source: Source, encoder: Encoder, settings_digest: str) -> Enc
     from datasets import Dataset
 
     stats = np.fromfile(path.with_suffix(".stats"), STATS)
-    facts = (notes[name] for name in ("counts", "stops", "skipped", "unused"))
+    facts = (notes[name] for name in ("counts", "stops", "skipped", "unused", "switches"))
     return Encoded(source, Dataset.from_file(str(path)), stats, *facts)
 
 
@@ -97,7 +99,7 @@ def encode_rows(
         for index, row in batch:
             result = row if isinstance(row, RowError) else next(results)
             # This comes before the encoder's own complaint, which a missing picture or sound may well have caused.
-            if isinstance(row, Record) and row.unused and (reason := unused.why_dropped(row)):
+            if isinstance(row, Record) and (row.unused or row.switches) and (reason := unused.why_dropped(row)):
                 encoder.counts[reason] += 1
                 continue
             if isinstance(row, Record) and isinstance(result, list):
@@ -155,7 +157,7 @@ def _write(source: Source, encoder: Encoder, path: Path) -> None:
                     reported = time.monotonic()
         # Written last: an entry without its notes is one that was interrupted.
         notes: dict[str, Any] = {"counts": dict(+encoder.counts), "stops": sorted(encoder.stop_token_ids)}
-        notes |= {"skipped": skipped, "unused": list(unused.names)}
+        notes |= {"skipped": skipped, "unused": list(unused.names), "switches": sorted(unused.switches)}
         notes_path.write_text(json.dumps(notes | {"checksum": _checksum(path, notes)}))
     except BaseException as error:
         path.unlink(missing_ok=True)

@@ -135,7 +135,8 @@ def _opening(row: RowParts) -> list[Message]:
     if (context := row.text("context")) and context.strip():
         asked = next((turn for turn in reversed(messages) if turn["role"] != "assistant"), messages[-1])
         asked["content"] += "\n\n" + context
-    if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]:
+    if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1] and not row.reading.literal:
+        row.reading.notes.add("prefill")
         messages[-1]["prefill"] = len(messages[-1]["content"])
     elif not messages[-1]["content"].strip() and messages[-1]["role"] != "tool":
         raise BadRow("the prompt is empty.")

@@ -57,7 +57,9 @@ def is_turned_off(keys: Keys) -> bool:
                 f"its {name} is {value!r:.40}. A weight is 1 (learn this answer) or 0 (context only). To train "
                 f"without it, set data.ignore={path}."
             )
-        off |= switch == (name == "masked")
+        if switch == (name == "masked"):
+            keys.reading.switches.add(path)
+            off = True
     return off
 
 

@@ -126,6 +126,7 @@ class ChatMasker:
             if len(once := listed_once(tools, messages)) < len(tools):
                 self._counts["tools_listed_once"] += 1
             tools = [wrapped(tool) for tool in once] or None
+            self._counts.update(["tools_wrapped"] if tools and tools != once else [])
         return self.template.adapt(messages), tools
 
     def _is_long(self, text: str) -> bool:

@@ -137,7 +137,10 @@ def _spoken(speaker: str, keys: Keys) -> list[Message]:
             if (text := reasoning_text(name, thought, reading)) and content.reasoning not in ("", text):
                 reading.leave(name, thought)
             content.reasoning = content.reasoning or text
-        content.off += _detail_off(*keys.take_named("train_detail", "training_detail", "train_details"), content.text)
+        name, detail = keys.take_named("train_detail", "training_detail", "train_details", "training_details")
+        if stretches := _detail_off(name, detail, content.text):
+            content.off += stretches
+            reading.switches.add(name)
 
     messages = as_messages(role, content)
     message = messages[-1]

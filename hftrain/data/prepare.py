@@ -49,7 +49,7 @@ def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> 
             parts, held_out = map(list, zip(*(_hold_out(part, config) for part in parts), strict=True))
         train = _combine(parts)
         identity = [hashlib.sha256(part.stats["digest"].tobytes()).hexdigest() for part in parts]
-        if "strftime_now" in str(tokenizer.chat_template):  # Today's date in the tokens must not prevent a resume.
+        if _has_date(encoder):  # Today's date in the tokens must not prevent a resume.
             identity = [settings, *(source.digest() for source in sources)]
 
     summary = _summary(parts, held_out, encoder)
@@ -68,6 +68,10 @@ def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> 
         encoder=encoder,
         eval_records=lambda: _records(held_out),
     )
+
+
+def _has_date(encoder: Encoder) -> bool:
+    return "strftime_now" in str(encoder.tokenizer.chat_template)
 
 
 def _max_length(config: Config, context_length: int | None) -> int:
@@ -90,7 +94,9 @@ def _sample(reader: Any, encoder: Encoder) -> Encoded:
     block = reader.block()
     stats = measure(list(enumerate(block)), encoder)
     stops, unused = sorted(encoder.stop_token_ids), list(reader.unused.names)
-    return Encoded(reader.source, block, stats, dict(encoder.counts), stops, reader.skipped, unused)
+    return Encoded(
+        reader.source, block, stats, dict(encoder.counts), stops, reader.skipped, unused, sorted(reader.unused.switches)
+    )
 
 
 def _hold_out(part: Encoded, config: Config) -> tuple[Encoded, Encoded]:
@@ -135,6 +141,7 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
             "counts": part.counts,
             "columns": source.columns(),
             "unused": part.unused,
+            "switches": part.switches,
         }
 
     stats = np.concatenate([part.stats for part in parts])
@@ -142,6 +149,7 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
     summary["max_token_id"] = max(int(part.stats["max_id"].max()) for part in parts + held_out)
     return summary | {
         "max_length": encoder.max_length,
+        "has_date": _has_date(encoder),
         "streaming": encoder.config.data.streaming,
         "counts": dict(sum((Counter(part.counts) for part in parts), Counter())),
         "sources": [entry(part) for part in parts],

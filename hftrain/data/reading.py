@@ -20,6 +20,8 @@ class Reading:
     """The values that play no part, by column or key, such as `source` or `messages.timestamp`."""
     notes: set[str] = field(default_factory=set)
     """What was done to the row, as keys of `summary.REASONS`."""
+    switches: set[str] = field(default_factory=set)
+    """The keys that have turned something off."""
 
     def leave(self, path: str, value: Any) -> None:
         if not is_empty(value):

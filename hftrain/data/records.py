@@ -90,6 +90,8 @@ class Record:
     """The values that play no part, by column or key."""
     notes: set[str] = field(default_factory=set)
     """What was done to the row while it was read, as keys of `summary.REASONS`."""
+    switches: set[str] = field(default_factory=set)
+    """The keys that have turned something off."""
     template_options: dict[str, Any] = field(default_factory=dict)
     literal: bool = False
     """The source has `data.literal` set."""

@@ -53,7 +53,8 @@ class Shaper:
         values = {part: get(row) for part, get in plan.getters.items()}
         parts = RowParts(values, plan.specs, self._named, reading, self._purpose)
         record = Record(place, label=as_text(values.get("label")), columns=row, parts=plan.specs)
-        record.unused, record.notes, record.literal = reading.unused, reading.notes, reading.literal
+        record.unused, record.notes, record.switches = reading.unused, reading.notes, reading.switches
+        record.literal = reading.literal
         if "input_ids" in values:
             record.input_ids, record.labels = _tokens(values)
         elif "text" not in values:

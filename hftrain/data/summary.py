@@ -35,6 +35,8 @@ REASONS = _LOSSES | {
     "tools_listed_once": "with a tool that is repeated or already in the system prompt, which is listed once",
     "turns_after_the_last_answer": "with turns after the last trained answer, which are left out",
     "weight_on_a_prompt": "with a weight of 1 on a turn that is no answer, which only data.train_on=everything trains",
+    "prefill": "with a prompt that ends in the start of the answer, which is given and not trained",
+    "tools_wrapped": "with a bare function schema, which is wrapped as chat templates expect",
     "transcript": "read as a dialogue of turns (data.literal=true keeps the text as it is)",
     "written_as_json": "with an object or a list written as its JSON text",
     "chosen_only": "trained on the chosen answer alone (method=dpo uses both)",

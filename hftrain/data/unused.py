@@ -65,6 +65,8 @@ class Unused:
     def __init__(self, ignore: list[str], passed_on: bool = False) -> None:
         """`passed_on`: the user's own functions get the columns, and may read a weight or a verdict."""
         self.names: dict[str, None] = {}
+        self.switches: set[str] = set()
+        """The columns and keys that have turned a row, an answer or a part of one off."""
         self._ignore, self._ignored = ignore, {key_name(name) for name in ignore}
         self._passed_on = passed_on
         self._first_grades: dict[str, float] = {}
@@ -72,6 +74,7 @@ class Unused:
     def why_dropped(self, record: Record) -> str | None:
         """Note what a record leaves unused. The result is a key of `summary.REASONS` if that turns the row off."""
         read = record.columns.read if isinstance(record.columns, WatchedColumns) else set()
+        self.switches |= record.switches
         reason, blocking = None, {}
         for path, values in record.unused.items():
             if read and (path in read or path.partition(".")[0] in read):
@@ -84,6 +87,7 @@ class Unused:
                     and (dropped := _turns_the_row_off(name, values[0], record))
                 ):
                     reason = dropped
+                    self.switches.add(path)
                     continue
                 for value in values:
                     if what := self._lesson(path, name, value, record):

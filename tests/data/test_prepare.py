@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -223,3 +224,18 @@ def test_a_stream_resumes_in_json_lines_without_parsing_earlier_rows(prepare, tm
     monkeypatch.setattr(json_rows, "parse", lambda text: parsed.append(text) or parse(text))
     resumed.load_state_dict(json.loads(states[34]))
     assert next(resumed) == examples[34] and len(parsed) == 4
+
+
+@pytest.mark.parametrize("suffix", [".arrow", ".stats", ".json"])
+def test_a_cache_with_a_flipped_bit_is_rebuilt(prepare, numbered, builds, warnings, suffix):
+    path, rng = numbered("a", 5), random.Random(0)
+    first = prepare(train=path)
+    examples, file = list(first.train), builds[0].with_suffix(suffix)
+    for count in range(2, 8):
+        content = bytearray(file.read_bytes())
+        content[rng.randrange(len(content))] ^= 1 << rng.randrange(8)
+        file.unlink()  # The first result still maps the file.
+        file.write_bytes(content)
+        again = prepare(train=path)
+        assert (list(again.train), again.summary, len(builds)) == (examples, first.summary, count)
+    assert all("damaged" in line for line in warnings) and len(warnings) == 6
