@@ -1,52 +1,59 @@
 """Open a file as text, whatever its compression, encoding and line ends."""
 
-import bz2
 import codecs
-import gzip
 import io
 import lzma
 import re
+import zlib
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
+
+from xopen import isal_zlib, xopen, zlib_ng, zstd
 
 from hftrain.console import log
-from hftrain.data.limits import MAX_ROW_CHARACTERS
+from hftrain.data.limits import MAX_BLANK_CHARACTERS, MAX_BLANK_LINES, MAX_SKIPPED_CHARACTERS, TOO_BLANK, TOO_LONG
 from hftrain.errors import UserError
 
-_COMPRESSIONS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"BZh91AY": bz2.open, b"\xfd7zXZ": lzma.open}
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_LATIN_PAGES = ["cp1252", "cp1250", "cp1254", "cp1257"]
-_OTHER_PAGES = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874", "cp932", "cp949", "cp950", "gb18030"]
+READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zstd.ZstdError)
+READ_ERRORS += tuple(library.error for library in (zlib, isal_zlib, zlib_ng) if library)  # type: ignore[assignment]
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+# chardet names the narrowest encoding that fits its sample. The rest of the file may need the one that extends it.
+_WIDER = {"shift_jis": "cp932", "gb2312": "gb18030", "big5": "cp950"}
 _CHUNK = 1 << 20
 _CHUNKS_SEARCHED = 256
+_SAMPLE_BYTES = 1 << 15
+_LONG_ASCII = re.compile(rb"([\x01-\x7f]{80})[\x01-\x7f]+([\x01-\x7f]{80})")
 
 # Bytes that do not decode become a surrogate, so that the row that holds them can be named and skipped.
 codecs.register_error("hftrain-mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
 _UNDECODED = re.compile("[\ud800-\udfff]")
 UNDECODED = "it has bytes that are not valid in the file's encoding. Save the file as UTF-8, or set data.encoding."
-TOO_LONG = f"the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. Split it into several rows."
+# White space, or the separators and quotes of a table's empty row.
+BLANK = re.compile(r'[\s,;|"]*')
 
 
-def open_bytes(path: Path) -> IO[bytes]:
-    with path.open("rb") as file:
-        start = file.read(8)
-    return next((opener for magic, opener in _COMPRESSIONS.items() if start.startswith(magic)), open)(path, "rb")
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    # Opened by number, the file has no name, and xopen goes by its content and not by its extension.
+    with (
+        path.open("rb") as named,
+        open(named.fileno(), "rb", closefd=False) as nameless,
+        xopen(nameless, "rb", threads=0) as file,
+    ):
+        yield file
 
 
-def open_text(path: Path, encoding: str | None) -> IO[str]:
+@contextmanager
+def open_text(path: Path, encoding: str | None, name: str) -> Iterator[IO[str]]:
     with open_bytes(path) as file:
-        start = file.read(4)
-    marked = next((name for mark, name in _MARKS.items() if start.startswith(mark)), None)
-    encoding = marked or encoding or _detect(path, path.stat().st_mtime_ns, path.stat().st_size)
-    return io.TextIOWrapper(open_bytes(path), encoding, errors="hftrain-mark")
+        if file.read(4).startswith(_MARKS) or not encoding:  # A file's own mark outranks a setting for all files.
+            encoding = _encoding(path, name, path.stat().st_mtime_ns, path.stat().st_size)
+        file.seek(0)
+        with io.TextIOWrapper(file, encoding, errors="hftrain-mark") as text:  # type: ignore[type-var]
+            yield text
 
 
 def is_undecoded(text: str) -> bool:
@@ -54,51 +61,56 @@ def is_undecoded(text: str) -> bool:
 
 
 def bounded_lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
-    """The file's lines. One that is too long is refused before it fills the memory."""
-    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 2), ""), first):
-        if len(line) > MAX_ROW_CHARACTERS + 1:
+    """The file's lines. An endless line, or endless blank lines, are refused early."""
+    filled, blank_characters = first - 1, 0
+    for number, line in enumerate(iter(lambda: file.readline(MAX_SKIPPED_CHARACTERS + 2), ""), first):
+        if len(line) > MAX_SKIPPED_CHARACTERS + 1:
             raise UserError(f"{name}, line {number}: {TOO_LONG}")
-        yield line.removeprefix("\ufeff")  # Files that were joined keep their marks.
+        line = line.removeprefix("\ufeff")  # Files that were joined keep their marks.
+        if BLANK.fullmatch(line):
+            blank_characters += len(line)
+            if number - filled > MAX_BLANK_LINES or blank_characters > MAX_BLANK_CHARACTERS:
+                raise UserError(f"{name}, line {filled + 1}: {TOO_BLANK}")
+        else:
+            filled, blank_characters = number, 0
+        yield line
 
 
 @cache  # Keyed on the file's time and size, so that a guess is announced once.
-def _detect(path: Path, *_version: int) -> str:
+def _encoding(path: Path, name: str, *_version: int) -> str:
+    sample = _first_beyond_ascii(path)
+    if not sample.startswith(_MARKS) and _is_utf8(sample):
+        return "utf-8"
+    import chardet
+
+    sample = _LONG_ASCII.sub(rb"\1\2", sample)[:_SAMPLE_BYTES]
+    encoding = codecs.lookup(chardet.detect(sample)["encoding"] or "utf-8").name
+    encoding = _WIDER.get(encoding, encoding)
+    if not encoding.startswith("utf"):
+        words = re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample[:5000].decode(encoding, "replace"))[:4]
+        message = "%s is not UTF-8. It was read as %s, which gives: %s. If that is wrong, set data.encoding."
+        log.warning(message, name, encoding, ", ".join(words))
+    return encoding
+
+
+def _first_beyond_ascii(path: Path) -> bytes:
+    """The first stretch of the file that can tell one encoding from another, however late it comes."""
     with open_bytes(path) as file:
         sample = file.read(_CHUNK)
-        if sample[:200].count(0) > len(sample[:200]) / 8:
-            return _guess(path, sample, ["utf_16_le", "utf_16_be"])
         for _ in range(_CHUNKS_SEARCHED):
-            if not sample or not sample.isascii():
+            if not sample or not sample.isascii() or _is_wide(sample):
                 break
             sample = file.read(_CHUNK)
-        sample += file.readline(_CHUNK)
-    text = sample.decode("utf-8", "replace")
-    invalid = text.count("\ufffd")
-    valid = len(text) - len(text.encode("ascii", "ignore")) - invalid
-    if valid >= invalid:
-        return "utf-8"
-    lines = b"\n".join(line for line in sample.splitlines() if not line.isascii())
-    if re.search(rb"[\x80-\xff]{3}", lines):  # Other scripts write whole words outside ASCII.
-        return _guess(path, lines, _LATIN_PAGES + _OTHER_PAGES)
-    return _guess(path, lines, _LATIN_PAGES if invalid >= 5 else ["cp1252"])  # A few bytes tell no pages apart.
+        return sample + file.readline(_CHUNK)
 
 
-def _guess(path: Path, sample: bytes, candidates: list[str]) -> str:
-    from charset_normalizer import from_bytes
+def _is_wide(sample: bytes) -> bool:
+    """UTF-16 and UTF-32 may be valid as UTF-8, but are full of zero bytes."""
+    return sample[:200].count(0) > len(sample[:200]) / 8
 
-    matches = from_bytes(
-        sample, cp_isolation=candidates, threshold=0.5 if len(candidates) > 1 else 10, preemptive_behaviour=False
-    )
-    best = matches.best()
-    if best is None:
-        return "utf-8"  # The first row that does not decode is then named.
-    # Short Western text fits many code pages equally, and Windows-1252 is by far the likeliest of them.
-    western = next((match for match in matches if "cp1252" in match.could_be_from_charset), None)
-    if western is not None and western.chaos <= best.chaos + 0.02 and western.coherence >= best.coherence - 0.1:
-        best, encoding = western, "cp1252"
-    else:
-        encoding = best.encoding
-    if words := re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", str(best)[:5000])[:4]:
-        message = "%s is not UTF-8. It was read as %s, which gives: %s. If that is wrong, set data.encoding."
-        log.warning(message, path, encoding, ", ".join(words))
-    return encoding
+
+def _is_utf8(sample: bytes) -> bool:
+    """A few damaged bytes do not make it a code page: their rows are refused, and the others are read rightly."""
+    text = sample.decode("utf-8", "hftrain-mark")
+    beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
+    return text.count("\udcff") <= beyond_ascii / 2 and not _is_wide(sample)

@@ -65,3 +65,11 @@ def inspect(tool_model, tmp_path, monkeypatch):
         )
 
     return inspect
+
+
+@pytest.fixture
+def told(monkeypatch):
+    """The warnings that are logged."""
+    messages = []
+    monkeypatch.setattr(log, "warning", lambda message, *args: messages.append(message % args))
+    return messages

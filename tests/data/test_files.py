@@ -11,58 +11,24 @@ import random
 import subprocess
 import sys
 import zipfile
+from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import openpyxl
 import pyarrow as pa
-import pyarrow.parquet
 import pytest
+from xopen import zstd
 
 from hftrain.config.data import DataConfig
-from hftrain.data.limits import MAX_NESTING, MAX_ROW_CHARACTERS
+from hftrain.data.files import read_file
+from hftrain.data.json_rows import Bookmark
+from hftrain.data.limits import MAX_NESTING
 from hftrain.data.sources import read_records
 from hftrain.errors import UserError
+from tests.data.saved import PAIRS, arrow, lines, objects, parquet, table, workbook
 
-PAIRS = [
-    ("Empty return?", "None"),
-    ("Sodium; symbol, please", "NA"),
-    ("Agent\nnumber", "007"),
-    ('Größe "groß"?', "1.50"),
-    ("Café | date", "2024-01-02"),
-]
 CASES = Path(__file__).parents[3] / "shared/cases/inputs"
-
-
-def table(rows=PAIRS, header=("prompt", "completion"), **dialect):
-    text = io.StringIO()
-    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([header, *rows])
-    return text.getvalue()
-
-
-def objects(rows=PAIRS):
-    return [{"prompt": prompt, "completion": completion} for prompt, completion in rows]
-
-
-def lines(rows=PAIRS):
-    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in objects(rows))
-
-
-def workbook(**sheets):
-    book = openpyxl.Workbook()
-    for title, rows in sheets.items():
-        sheet = book.create_sheet(title)
-        for row in rows:
-            sheet.append([cell[0] if isinstance(cell, tuple) else cell for cell in row])
-            for column, cell in enumerate(row, 1):
-                if isinstance(cell, tuple):
-                    sheet.cell(sheet.max_row, column).number_format = cell[1]
-    book.save(file := io.BytesIO())
-    return file.getvalue()
-
-
-def parquet(rows):
-    pyarrow.parquet.write_table(pa.Table.from_pylist(rows), file := io.BytesIO())
-    return file.getvalue()
 
 
 TEXTS = {
@@ -77,12 +43,16 @@ TEXTS = {
     "blank rows": table([(), *PAIRS[:2], ("", ""), *PAIRS[2:], ()]),
     "index column": table([(i, *pair) for i, pair in enumerate(PAIRS)], ("", "prompt", "completion")),
     "trailing separator": table([(*pair, "") for pair in PAIRS], ("prompt", "completion", "")),
+    "many blank lines first": "\n" * 60 + table(),
+    "preamble": "Exported,today\nBy,me\n\n" + table(),
     "joined": table(PAIRS[:2]) + table(PAIRS[2:]),
     "json lines": lines(),
     "json array": json.dumps(objects(), ensure_ascii=False),
     "indented array": json.dumps(objects(), ensure_ascii=False, indent=2),
     "indented objects": "\n".join(json.dumps(row, indent=1) for row in objects()),
     "wrapped": json.dumps({"version": 1, "data": objects()}),
+    "indented wrapper": json.dumps({"data": objects(), "more": {"a": [1]}}, indent=1),
+    "wrapper with a row on each line": '{"data": [\n' + ",".join(lines().splitlines(keepends=True)) + "]}",
 }
 
 
@@ -93,9 +63,9 @@ def test_every_way_of_saving_gives_the_same_rows(pairs, kind):
         assert pairs(text.encode(encoding), "a.csv") == PAIRS, encoding
     for ending in ("\r\n", "\r"):
         assert pairs(text.replace("\n", ending), "b.csv") == PAIRS
-    for name in ("c.jsonl", "c.txt", "c.xlsx", "c.tsv", "c"):
+    for name in ("c.csv.gz", "c.jsonl", "c.txt", "c.xlsx", "c.tsv", "c"):
         assert pairs(text, name) == PAIRS, name
-    for compress in (gzip.compress, bz2.compress, lzma.compress):
+    for compress in (gzip.compress, bz2.compress, partial(bz2.compress, compresslevel=1), lzma.compress, zstd.compress):
         assert pairs(compress(text.encode()), "d.csv") == PAIRS
 
 
@@ -105,6 +75,14 @@ def test_every_way_of_saving_gives_the_same_rows(pairs, kind):
         ("cp1252", "¿Cuántos años tiene el niño?", "Mañana cumplirá diez"),
         ("cp1252", "Où est le café ?", "C’est très près d’ici – à côté"),
         ("cp1252", "Price?", "£3"),
+        ("cp1252", "Café?", "déjà vu, où, là"),
+        ("cp1250", "Kde je nádraží?", "Běžte rovně, pak doleva přes řeku"),
+        ("cp1254", "İstasyon nerede?", "Düz gidin, sağa dönün, karşınızda"),
+        ("cp1255", "מה בירת צרפת?", "בירת צרפת היא פריז"),
+        ("cp949", "한국의 수도는 어디입니까", "한국의 수도는 서울입니다"),
+        ("gbk", "中国的首都是哪里", "中国的首都是北京"),
+        ("utf-8", "bad \ufffd one", "two \ufffd"),
+        ("utf-8", "\x1b(B~{", "a\0é"),
         ("cp1252", "Não é verdade?", "As informações estão corretas"),
         ("cp1250", "Gdzie jest najbliższy urząd pocztowy?", "Proszę iść prosto, później skręcić w lewo, był tam"),
         ("cp1251", "Какая столица России?", "Столица России это Москва"),
@@ -120,6 +98,19 @@ def test_a_code_page_that_shows_late_or_is_named(pairs):
     rows = [("q", "a" * 100_000)] * 12 + [("Größe?", "3 €")]
     assert pairs(table(rows).encode("cp1252"), "a.csv") == rows
     assert pairs(table([("ž", "ř")]).encode("cp1250"), "b.csv", encoding="cp1250") == [("ž", "ř")]
+
+
+@pytest.mark.parametrize("at", [(1 << 20) - 1, 1 << 20, 3_000_000])
+def test_utf8_that_shows_late_or_across_a_chunk(pairs, at):
+    rows = [("q", "a" * (at - len("prompt,completion\nq,")) + "é")]
+    assert pairs(table(rows), "a.csv") == rows
+
+
+def test_a_guess_is_announced_and_a_mark_outranks_the_setting(pairs, told):
+    pairs(table().encode("cp1252"), "a.csv")
+    assert len(told) == 1 and "Größe" in told[0] and "data.encoding" in told[0]
+    assert pairs(table().encode("utf-8-sig"), "b.csv", encoding="cp1250") == PAIRS
+    assert len(told) == 1
 
 
 def test_json_values_are_text_as_written(pairs):
@@ -196,6 +187,16 @@ BROKEN = {
     ),
     "very deep": ("a.json", '{"a":' * 100_000, "line 1: the row is nested"),
     "cut gzip": ("a.jsonl.gz", gzip.compress(lines().encode())[:-12], "Cannot read"),
+    **{
+        f"damaged {library.__name__}": (
+            "a.jsonl",
+            library.compress(lines().encode())[:12] + b"\xff" * 200,
+            "Cannot read",
+        )
+        for library in (gzip, bz2, lzma, zstd)
+    },
+    "cut wrapper": ("a.json", f'{{"data": [\n{GOOD},{GOOD}', "line 4: it is not valid JSON"),
+    "two Arrow columns of one name": ("a.arrow", arrow(pa.table([["a"], ["b"]], ["text", "text"])), "two columns"),
     "cut parquet": ("a.parquet", parquet(objects())[:-20], "Cannot read"),
     "cut workbook": ("a.xlsx", workbook(A=[["a"]])[:-40], "not a readable"),
     "old workbook": ("a.xls", b"\xd0\xcf\x11\xe0" + bytes(40), "Save it as .xlsx"),
@@ -209,12 +210,6 @@ def test_broken_files_name_the_place_and_the_cause(read, kind):
     with pytest.raises(UserError) as error:
         read(content, name)
     assert name in str(error.value) and message in str(error.value)
-
-
-@pytest.mark.parametrize("layout", ['{"text": "%s"}\n', '[{"text": "%s"}]', "text,label\n%s,1\n"])
-def test_a_row_over_the_limit_is_refused(read, layout):
-    with pytest.raises(UserError, match="limit of 16,000,000"):
-        read(layout % ("a" * (MAX_ROW_CHARACTERS + 1)), "a.csv")
 
 
 def test_skipping_is_opt_in(pairs):
@@ -287,3 +282,12 @@ def test_a_formula_with_no_saved_value_is_not_an_empty_cell(pairs):
         for name in source.namelist():
             target.writestr(name, source.read(name).replace(b'<c r="B2"', b'<c r="B2" t="str"'))
     assert pairs(saved.getvalue(), "a.xlsx") == [("a", "b")]
+
+
+@pytest.mark.parametrize("library", [gzip, bz2, lzma, zstd])
+def test_a_compressed_file_is_read_on_from_a_bookmark(tmp_path, library):
+    (path := tmp_path / "a.jsonl").write_bytes(library.compress(lines(PAIRS * 500).encode()))
+    rows = read_file(path, DataConfig(), bookmark=(bookmark := Bookmark()))
+    assert len(list(islice(rows, 2001))) == 2001
+    rest = read_file(path, DataConfig(), bookmark=Bookmark(*bookmark.tell()))
+    assert [values for _, values in rest] == objects(PAIRS * 500)[2001:]

@@ -1,0 +1,183 @@
+"""Find the row of a table that names its columns, and put the cells below it under those names."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, zip_longest
+
+from hftrain.config.data import Columns
+from hftrain.data.decoding import UNDECODED, is_undecoded
+from hftrain.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
+from hftrain.data.notices import excerpt, warn_once
+from hftrain.data.records import Row, RowError
+from hftrain.data.shapes import known_names, plain_name
+from hftrain.errors import UserError
+
+SAMPLE_ROWS = 50
+_LONGEST_NAME = 200
+_NO_HEADER = (
+    "this looks like data, and not like the names of the columns. Add a first line that names them, such as "
+    "prompt,completion or text,label. If these are the names, say which is which in data.columns."
+)
+_TWO_HEADERS = (
+    "this may name the columns, but so may {}. Delete what is above the header, or name its columns in data.columns."
+)
+
+
+@dataclass
+class Header:
+    index: int
+    """Which row names the columns. What is above it is a title."""
+    known: int = 0
+    """How many of the names hftrain or the config knows."""
+    named: int = 0
+    """How many of the names `data.columns` has."""
+    doubt: str = ""
+    """Why the row cannot be trusted to be the header."""
+
+
+@dataclass
+class _Row:
+    index: int
+    cells: list[str]
+    """The cells that are not empty."""
+    width: int
+    """Up to the last of them."""
+    known: int
+    named: int
+
+
+def find_header(table: list[list[str]], columns: Columns) -> Header:
+    """The header among a table's first rows: the first row, unless it is a title."""
+    named = _configured_names(columns)
+    known = known_names(columns) | named
+    rows = []
+    for index, cells in enumerate(table):
+        if filled := {column: cell.strip() for column, cell in enumerate(cells, 1) if cell.strip()}:
+            words = {plain_name(cell) for cell in filled.values() if len(cell) < _LONGEST_NAME}
+            rows.append(_Row(index, [*filled.values()], max(filled), len(words & known), len(words & named)))
+    if not rows:
+        return Header(0)
+    best, rival = _choose(rows)
+    if rival:
+        return Header(rival.index, rival.known, rival.named, _TWO_HEADERS.format(excerpt(", ".join(best.cells))))
+    is_data = not best.named and _looks_like_data(table[best.index], table[best.index + 1 :], known)
+    return Header(best.index, best.known, best.named, _NO_HEADER if is_data else "")
+
+
+def _configured_names(columns: Columns) -> set[str]:
+    specs = [spec for _, spec in columns if isinstance(spec, str)]
+    specs += [field for spec in specs for field in re.findall(r"\{([^{}]+)\}", spec)]
+    return {plain_name(name) for spec in specs for name in (spec, re.split(r"[.\[]", spec)[0])}
+
+
+def _choose(rows: list[_Row]) -> tuple[_Row, _Row | None]:
+    """The header, and a later row that may as well be it. A known name alone proves nothing: it may be a value."""
+    usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
+    best, rival = next(row for row in rows if len(row.cells) >= min(usual, 2)), None
+    best = rows[0] if rows[0].known else best
+    for at, row in enumerate(rows[1:], 1):
+        above, after_gap = rows[:at], row.index - rows[at - 1].index > 1
+        is_named = row.known >= 2 and row.named > max(other.named for other in above)
+        is_wider = row.known > 0 and after_gap and len(row.cells) > len(best.cells) == 1
+        is_likelier = row.known > best.known or is_wider
+        if is_named or (is_likelier and best.known < 2 and _are_titles(above, row, rows[at + 1 :])):
+            best, rival = row, None
+        elif row.known > best.known and not rival and _is_rival(best, row, after_gap):
+            rival = row
+    return best, rival
+
+
+def _are_titles(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
+    if len(header.cells) > 1 and all(len(row.cells) == 1 and not row.named for row in above):
+        return True
+    if any(row.known and (len(row.cells) > 1 or len(header.cells) == 1) for row in above):
+        return False
+    # A blank row above, where the table has none below it.
+    is_set_apart = header.index - above[-1].index > 1 and (not below or below[0].index == header.index + 1)
+    if len(header.cells) == 1:
+        is_caption = len(above) <= 3 and all(" " in row.cells[0] for row in above)
+        return all(len(row.cells) == 1 for row in above + below[:1]) and (
+            is_set_apart or is_caption or header.named > 0
+        )
+    width = header.width if header.known >= 2 else min(header.width, max((row.width for row in below), default=0))
+    return all(row.width < width for row in above) or (is_set_apart and header.known >= 2)
+
+
+def _is_rival(best: _Row, row: _Row, after_gap: bool) -> bool:
+    """Whether a row that is as wide as those above it is too like a header to be taken for data."""
+    if best.named or best.known >= 2:
+        return False
+    if best.known:
+        return after_gap and row.known == len(row.cells)
+    return row.known >= 2 or len(row.cells) == len(best.cells) == 1
+
+
+def _looks_like_data(first: list[str], below: list[list[str]], known: set[str]) -> bool:
+    """Whether a table has no header. Its first row then reads like the others."""
+    rest = [row for row in below if row != first]
+    columns = [
+        (cell.strip(), [row[at].strip() for row in rest if at < len(row)]) for at, cell in enumerate(first) if cell
+    ]
+    familiar = [(cell, values) for cell, values in columns if plain_name(cell) in known]
+    has_sentence = any(re.search(r" .*[.?!]$|( .*){4}|[。？！]", cell[:_LONGEST_NAME]) for cell, _ in columns)
+    if not familiar:
+        return has_sentence or any(cell in values and not cell.isdigit() for cell, values in columns)
+    if len(familiar) == len(columns):
+        return False
+    # The known names are values if they recur, or if they stand among other single words, beside a sentence.
+    return all(
+        cell in values or (has_sentence and any(values) and all(re.fullmatch(r"[\w-]*", value) for value in values))
+        for cell, values in familiar
+    )
+
+
+def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bool = False) -> Iterator[Row | RowError]:
+    """The rows below the header, from each row's place and cells. Rows of a `ragged` table may end early."""
+    rows = iter(rows)
+    titles = [text for _, cells in islice(rows, header.index) if (text := " ".join(cells).strip())]
+    top, first = next(((place, cells) for place, cells in rows if any(map(str.strip, cells))), ("", []))
+    if not first:
+        return
+    if header.doubt:
+        raise UserError(f"{top}: {header.doubt}")
+    names = _column_names(top, first)
+    if titles:
+        more = f" and {len(titles) - 1} more" if len(titles) > 1 else ""
+        warn_once(f"{top} names the columns. The title above it is left out: {excerpt(titles[0])}{more}.")
+    unnamed = [column for column, name in enumerate(names) if not name]
+    repeated = False
+    for place, cells in rows:
+        if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+            yield RowError(place, TOO_LONG)
+        elif not (joined := "".join(cells)) or joined.isspace():
+            continue
+        elif cells == first:  # Files that were joined repeat their header.
+            if not repeated:
+                warn_once(f"{place} repeats the header. Such rows are left out.")
+            repeated = True
+        elif is_undecoded(joined):
+            yield RowError(place, UNDECODED)
+        elif "".join(cells[len(names) :]).strip() or (len(cells) < len(names) and not ragged):
+            remedy = "Name the column." if ragged else 'Put "quotes" around a cell that has a separator or line break.'
+            yield RowError(place, f"it has {len(cells)} cells, but the header has {len(names)}. {remedy}")
+        else:
+            for column in [column for column in unnamed if "".join(cells[column : column + 1]).strip()]:
+                unnamed.remove(column)
+                warn_once(f"{top}: column {column + 1} has no name, so it is left out: {excerpt(cells[column])}, ...")
+            yield place, {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}
+
+
+def _column_names(place: str, cells: list[str]) -> list[str]:
+    if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
+        raise UserError(f"{place}: {TOO_LONG}")
+    names = [cell.strip() for cell in cells]
+    while not names[-1]:
+        names.pop()
+    if is_undecoded("".join(names)):
+        raise UserError(f"{place}: {UNDECODED}")
+    for name, count in Counter(map(plain_name, filter(None, names))).items():
+        if count > 1:
+            raise UserError(f"{place}: two columns are named '{name}'. The first row must name each column once.")
+    return names
