@@ -90,12 +90,14 @@ def _choose(rows: list[_Row]) -> tuple[_Row, _Row | None]:
 
 
 def _are_titles(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
+    after_gap = header.index - above[-1].index > 1
     if len(header.cells) > 1 and all(len(row.cells) == 1 and not row.named for row in above):
-        return True
+        # A known name at the top may instead head a single column, whose cells have commas in them.
+        return not above[0].known or (after_gap and len(above) == 1)
     if any(row.known and (len(row.cells) > 1 or len(header.cells) == 1) for row in above):
         return False
     # A blank row above, where the table has none below it.
-    is_set_apart = header.index - above[-1].index > 1 and (not below or below[0].index == header.index + 1)
+    is_set_apart = after_gap and (not below or below[0].index == header.index + 1)
     if len(header.cells) == 1:
         is_caption = len(above) <= 3 and all(" " in row.cells[0] for row in above)
         return all(len(row.cells) == 1 for row in above + below[:1]) and (
@@ -106,11 +108,11 @@ def _are_titles(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
 
 
 def _is_rival(best: _Row, row: _Row, after_gap: bool) -> bool:
-    """Whether a row that is as wide as those above it is too like a header to be taken for data."""
+    """Whether a row that has no plain title above it is too like a header to be taken for data."""
     if best.named or best.known >= 2:
         return False
     if best.known:
-        return after_gap and row.known == len(row.cells)
+        return (after_gap and row.known == len(row.cells)) or len(best.cells) == 1
     return row.known >= 2 or len(row.cells) == len(best.cells) == 1
 
 
@@ -146,6 +148,8 @@ def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bo
     if titles:
         more = f" and {len(titles) - 1} more" if len(titles) > 1 else ""
         warn_once(f"{top} names the columns. The title above it is left out: {excerpt(titles[0])}{more}.")
+    if not header.known:
+        warn_once(f"{top} is taken for the names of the columns. If it is data, add a line of names above it.")
     unnamed = [column for column, name in enumerate(names) if not name]
     repeated = False
     for place, cells in rows:

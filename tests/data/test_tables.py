@@ -47,7 +47,8 @@ def cells_of(text):
         ("", "text/Hello/answer/Bye"),
         ("", "text,Is it spam?/Buy it now,yes/See you soon,no"),
         ("", "text,2023,2024/a b,1,2"),
-        ("Chat", "prompt,completion/a,b"),
+        ("Chat/", "prompt,completion/a,b"),
+        ("Q&A", "prompt,completion/a,b"),
         ("Document/", "text,speaker/a,b"),
         ("All our reviews", "text/a/b"),
         ("Reviews/", "text/a/b"),
@@ -71,6 +72,7 @@ def test_the_header_is_the_first_row_below_any_title(rows, told, title, body):
         ("Where do you live?,user,question/In Oslo,assistant,answer", "1: this looks like data"),
         ("left,right/a,b/question,answer/c,d", "3: this may name the columns"),
         (",left,right/0,question,answer/1,a,b", "2: this may name the columns"),
+        ("text/Hello there/user,answer/a,b", "3: this may name the columns"),
         ("review/fine/content/poor", "3: this may name the columns"),
         ("Document,a.pdf//prompt,completion/a,b", "3: this may name the columns"),
     ],
@@ -84,6 +86,7 @@ def test_a_missing_or_doubtful_header_is_refused(rows, body, message):
 def test_the_config_settles_which_row_is_the_header(rows):
     named = {"prompt": "prompt", "completion": "completion"}
     assert rows("Exported,today\nprompt,completion\na,b\n", columns=named) == [{"prompt": "a", "completion": "b"}]
+    assert rows("text\nuser, answer\n", columns={"text": "text"}) == [{"text": "user, answer"}]
     assert rows("review\ncontent\n", columns={"text": "review"}) == [{"review": "content"}]
     assert rows("Reviews\ntext\na\n", columns={"text": "text"}) == [{"text": "a"}]
     assert rows("How was it?,x\nGood.,y\n", columns={"text": "How was it?"}) == [{"How was it?": "Good.", "x": "y"}]
@@ -135,10 +138,11 @@ def merged():
         ("text,,label\na,,b\nc,lost,d\n", ["column 2", "lost"]),
         ("text,label\na,b\ntext,label\nc,d\n", ["line 3 repeats the header"]),
         (workbook(Notes=[["see next"]], Data=[["text"], ["a"]]), ["'Notes'", "data.sheet"]),
+        ("cat,gato\ndog,perro\n", ["line 1 is taken for the names"]),
         (merged(), ["B2:B3"]),
         (json.dumps({"system": "Be kind.", "train": [{"a": 1}], "test": [{"a": 2}]}), ["'test'", "data.system"]),
     ],
-    ids=["unnamed column", "repeated header", "other sheet", "merged cells", "keys beside the rows"],
+    ids=["unnamed column", "repeated header", "other sheet", "first row", "merged cells", "keys beside the rows"],
 )
 def test_what_is_left_out_is_named_once(rows, told, content, words):
     assert rows(content) == rows(content)
