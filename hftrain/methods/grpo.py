@@ -16,6 +16,7 @@ from hftrain.data.records import Example
 from hftrain.data.tokens import decode
 from hftrain.engine import world_size
 from hftrain.errors import UserError
+from hftrain.methods.completions import KeepCompletions
 from hftrain.methods.prompts import PromptEncoder as PromptEncoder  # Configs name it by this path.
 from hftrain.methods.with_trl import KeepReference, TrlDefaults, TrlMethod, prepare_frozen, set_reference_adapter, trl
 from hftrain.models.load import context_length
@@ -117,6 +118,7 @@ class GrpoTrainer(TrlMethod, trl.GRPOTrainer):
         args.beta, args.sync_ref_model = 0.0, False
         super().__init__(run_config=run_config, args=args, reward_funcs=functions, **kwargs)
         self.beta, args.beta, args.sync_ref_model = beta, beta, sync
+        self.add_callback(KeepCompletions(self))
         if beta and isinstance(self.model, peft.PeftModel):
             set_reference_adapter(self.model, run_config)
         elif beta:
