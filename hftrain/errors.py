@@ -31,6 +31,10 @@ class Diverged(HftrainError):
     """The loss or the weights are no longer finite. Another try would end the same way."""
 
 
+class DiskFull(HftrainError, OSError):
+    """A write found no room. What was saved is whole, and the same command continues once there is room."""
+
+
 def did_you_mean(word: str, choices: Iterable[str], prefix: str = "") -> str:
     """A sentence that names the closest choice, or nothing when none is close."""
     close = difflib.get_close_matches(word, list(choices), n=1)

@@ -6,12 +6,13 @@ from hftrain.data.corrections import explaining_refusals
 from hftrain.data.purpose import purpose_of
 from hftrain.data.sources import check_first_rows
 from hftrain.result import RunResult
+from hftrain.runs import disk
 from hftrain.runs.stop import stop_signals
 
 
 def start(config: Config) -> RunResult:
     refuse_removed_secrets(config.to_dict())
-    with stop_signals():
+    with stop_signals(), disk.explained():
         if not config.dataset:
             with explaining_refusals(config):
                 check_first_rows(config.data, purpose_of(config))

@@ -11,6 +11,7 @@ import hftrain
 from hftrain.console import log, set_up_output
 from hftrain.errors import HftrainError, Interrupted, UserError, did_you_mean
 from hftrain.masking import print_masked_traceback
+from hftrain.runs import disk
 
 # Each is a module of hftrain.commands with a main(argv).
 COMMANDS = {
@@ -65,7 +66,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     try:
-        _dispatch(list(sys.argv[1:] if argv is None else argv))
+        with disk.explained():
+            _dispatch(list(sys.argv[1:] if argv is None else argv))
     except HftrainError as error:
         (log.info if isinstance(error, Interrupted) else log.error)("%s", error)
         sys.exit(error.exit_code)

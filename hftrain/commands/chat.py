@@ -16,6 +16,7 @@ from hftrain.data.sources import read_records
 from hftrain.data.unused import Unused
 from hftrain.errors import UserError
 from hftrain.evaluation.subject import find_subject
+from hftrain.runs.exported import check_weights
 
 EXAMPLES = """\
 examples:
@@ -53,6 +54,7 @@ def main(argv: Sequence[str]) -> None:
         out = sys.stdout
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Libraries print there.
         subject = find_subject(arguments.run, arguments.overrides)
+        check_weights(subject.trained.name)
         config = subject.trained.config
         if config.method.model != "causal_lm" or config.model.target:
             raise UserError(f"{arguments.run} does not generate text. Score it with: hftrain evaluate {arguments.run}")

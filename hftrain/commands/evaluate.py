@@ -23,6 +23,7 @@ from hftrain.data.sources import find_sources
 from hftrain.engine import is_sharded, world_size
 from hftrain.errors import UserError
 from hftrain.evaluation.subject import Model, Subject, find_subject
+from hftrain.runs.exported import check_weights
 from hftrain.runs.folder import write_json
 from hftrain.runs.scores import EVALUATION, quality_scores
 
@@ -58,6 +59,7 @@ def main(argv: Sequence[str]) -> None:
     # Libraries print to stdout, and Trainer makes its output folder.
     with contextlib.redirect_stdout(sys.stderr), tempfile.TemporaryDirectory() as scratch:
         subject = find_subject(arguments.run, arguments.overrides)
+        check_weights(subject.trained.name)
         subject.base = None if arguments.no_base else subject.base
         keys = overridden_keys(arguments.overrides)
         result = _evaluate(subject, _for_evaluation(subject.trained.config, keys, scratch))

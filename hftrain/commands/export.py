@@ -7,6 +7,7 @@ from pathlib import Path
 
 from hftrain.console import log
 from hftrain.errors import UserError
+from hftrain.runs.exported import check_weights
 
 EXAMPLES = """\
 examples:
@@ -49,6 +50,7 @@ def main(argv: Sequence[str]) -> None:
     from hftrain.publish.standalone import export_standalone, find_weights
 
     source = find_weights(options.run.expanduser())
+    check_weights(source)
     converter = gguf.find_converter(options.llama_cpp) if is_gguf else None
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)

@@ -156,6 +156,16 @@ class ContraClmTrainer(StepTrainer):
         table = torch.zeros((2, self.examples, views.shape[-1]), device=views.device)
         return table.index_copy(1, indices, _pool(views, mask)[:, : len(items)])
 
+    @property
+    def unlogged(self) -> dict[str, Any]:
+        """What the next log line needs from the steps so far. Each checkpoint keeps it."""
+        return {"sums": self.accelerator.reduce(self.sums, "sum").tolist(), "steps": self.steps_summed}
+
+    @unlogged.setter
+    def unlogged(self, saved: dict[str, Any]) -> None:
+        self.sums = self.sums.new_tensor(saved["sums"]) / self.args.world_size
+        self.steps_summed = saved["steps"]
+
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if "loss" in logs and self.steps_summed:
             means = (self.accelerator.reduce(self.sums, "sum") / self.steps_summed).tolist()

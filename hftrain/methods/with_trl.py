@@ -1,18 +1,24 @@
 """What the methods that run on TRL's trainers share: the defaults, the data as it is, and the reference model."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import peft
+import torch
 from transformers import TrainerCallback
 
 from hftrain.config.schema import Config
+from hftrain.console import is_main_process, log
 from hftrain.engine import engine_name, own_part, world_size
 from hftrain.errors import UserError, missing_extra
 from hftrain.methods.shards import drop_gathered, load_parts, save_parts
 from hftrain.models.load import weights_source
 from hftrain.patches import keep_head_gathered
+from hftrain.runs import checksums
+from hftrain.runs.folder import write_text
 
 try:
     import trl as trl
@@ -46,6 +52,8 @@ class TrlMethod:
     args: Any
     model: Any
     ref_model: Any
+    _metrics: dict[str, Any]
+    _total_train_tokens: int
     add_callback: Callable[[TrainerCallback], None]
 
     @classmethod
@@ -76,6 +84,15 @@ class TrlMethod:
             if parameter.dtype != data.dtype:
                 parameter.data = data.to(parameter.device)
 
+    @property
+    def unlogged(self) -> dict[str, Any]:
+        """What the next log line needs from the steps so far. Each checkpoint keeps it."""
+        return {"metrics": dict(self._metrics["train"]), "tokens": self._total_train_tokens}
+
+    @unlogged.setter
+    def unlogged(self, saved: dict[str, Any]) -> None:
+        self._metrics["train"], self._total_train_tokens = defaultdict(list, saved["metrics"]), saved["tokens"]
+
     def _prepare_dataset(self, dataset: Any, *args: Any) -> Any:
         """The examples are already tokenized and cut to length."""
         return dataset
@@ -100,9 +117,34 @@ class WithReference(TrlMethod):
             self.ref_model = None
             reference.to("meta")  # Accelerate still refers to it.
 
-    def _precompute_ref_logps(self, *args: Any) -> Any:
+    def _precompute_ref_logps(self, dataset: Any, *args: Any) -> Any:
+        """TRL keeps these in a cache file, which it would trust unread."""
         set_reference_adapter(self.model, self.run_config)  # TRL gets here before its constructor returns.
-        return super()._precompute_ref_logps(*args)  # type: ignore[misc]
+        name_cache, named = dataset._get_cache_file_path, []
+
+        def without_damage(fingerprint: str) -> str:
+            path = Path(name_cache(fingerprint))
+            if is_main_process() and path.exists() and not _matches_checksum(path):
+                log.warning("The cached reference scores in %s are damaged or unchecked, so they are redone.", path)
+                path.unlink()
+            self.accelerator.wait_for_everyone()  # type: ignore[attr-defined]
+            named.append(path)
+            return str(path)
+
+        dataset._get_cache_file_path = without_damage
+        with torch.random.fork_rng(devices=[]):  # A cache hit draws no random numbers, so neither may a miss.
+            scored = super()._precompute_ref_logps(dataset, *args)  # type: ignore[misc]
+        del dataset._get_cache_file_path
+        if is_main_process():
+            write_text(named[0].with_suffix(".checksum"), checksums.of_file(named[0]))
+        return scored
+
+
+def _matches_checksum(path: Path) -> bool:
+    try:
+        return path.with_suffix(".checksum").read_bytes() == checksums.of_file(path).encode()
+    except OSError:
+        return False
 
 
 def set_reference_adapter(model: Any, config: Config) -> None:

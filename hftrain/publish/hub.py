@@ -17,6 +17,7 @@ from hftrain.errors import HftrainError, UserError
 from hftrain.publish.card import card_for_hub
 from hftrain.publish.files import MODEL_FILES, read_json
 from hftrain.publish.privacy import is_hub_id
+from hftrain.runs.exported import check_weights
 
 T = TypeVar("T")
 
@@ -43,6 +44,7 @@ def push_final(output_dir: Path, hub: HubConfig) -> str:
     folder = Path(output_dir) / "final"
     if not folder.is_dir():
         raise UserError(f"{folder} does not exist. Run the training command again to finish the run, then push.")
+    check_weights(folder)
     base = read_json(folder / "adapter_config.json").get("base_model_name_or_path")
     if base and not is_hub_id(base):
         log.warning(

@@ -7,7 +7,7 @@ from typing import Any
 
 from hftrain.publish.chart import line_chart
 from hftrain.publish.files import read_json
-from hftrain.runs.folder import read_metrics
+from hftrain.runs.folder import is_run, read_metrics, read_state
 from hftrain.runs.scores import EVALUATION, quality_scores
 
 MAX_SAMPLES = 5
@@ -25,6 +25,8 @@ def training_results(folder: Path, run_dir: Path, step: int | None) -> str:
     """From metrics.jsonl, for the weights of `step`. Writes loss.svg into the folder."""
     rows = read_metrics(run_dir)
     before = {key: value for row in rows if row["step"] == 0 for key, value in _scores(row).items()}
+    if is_run(run_dir) and 0 < read_state(run_dir).get("scores_since", 0) < (step or 0):
+        before = {}  # It was scored in another way.
     after = {key: value for row in rows if row["step"] == step for key, value in _scores(row).items()}
     curves = {
         label: [(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)]

@@ -1,20 +1,24 @@
-"""Which checkpoints count. One is whole once it has a seal, written last, that lists every file and its size."""
+"""Which checkpoints count. One is whole while its files match its seal, which is written last."""
 
+import itertools
 import json
+import os
 import re
 import shutil
-import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
-
+from hftrain.console import log
+from hftrain.runs import checksums, unchecked
 from hftrain.runs.folder import FORMAT_VERSION, check_format, is_run, sync, write_json
 
 SEAL = "complete.json"
 _TRASH = ".deleting"
-_WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")
+_READERS = 8
+# The checkpoints that this process has sealed or read through, with their files' times then. Only `prune` relies on it.
+_found_whole: dict[Path, list[tuple[str, int, int]]] = {}
 
 
 def step_of(checkpoint: Path) -> int:
@@ -32,7 +36,7 @@ def newest_whole(folder: str | Path) -> Path | None:
 
 
 def has_weights(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in _WEIGHTS)
+    return any(any(folder.glob(pattern)) for pattern in unchecked.WEIGHTS)
 
 
 def sync_files(checkpoint: Path) -> None:
@@ -41,58 +45,81 @@ def sync_files(checkpoint: Path) -> None:
 
 
 def seal(checkpoint: Path, facts: dict[str, Any]) -> None:
-    files = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and SEAL not in path.name]
-    sizes = {path.relative_to(checkpoint).as_posix(): path.stat().st_size for path in files}
-    write_json(checkpoint / SEAL, {"format_version": FORMAT_VERSION, **facts, "files": sizes})
+    """The checksums are taken from the system's cache, while the files are on their way to the disk."""
+    paths = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and SEAL not in path.name]
+    files = {path.relative_to(checkpoint).as_posix(): path for path in paths}
+    with ThreadPoolExecutor(_READERS) as pool:
+        sums = pool.map(checksums.of_file, paths)
+        sync_files(checkpoint)
+        content = {
+            "format_version": FORMAT_VERSION,
+            **facts,
+            "files": {name: path.stat().st_size for name, path in files.items()},
+            "checksums": dict(zip(files, sums, strict=True)),
+        }
+    write_json(checkpoint / SEAL, content | {"checksum": checksums.of_value(content)})
+    _found_whole[checkpoint] = _file_times(checkpoint)
+
+
+def has_seal(checkpoint: Path) -> bool:
+    """Whole or not. A folder that cannot be looked into may have one."""
+    try:
+        return SEAL in os.listdir(checkpoint)
+    except OSError:
+        return checkpoint.is_dir()
 
 
 def read_seal(checkpoint: Path) -> dict[str, Any]:
-    """The seal; empty when it is absent or unreadable."""
+    """The seal; empty when it is absent, unreadable or damaged."""
     try:
         facts = json.loads((checkpoint / SEAL).read_bytes())
+        # Before the version is believed, because a flipped bit can make it look like a later one.
+        if ("checksum" in facts or "checksums" in facts) and facts.pop("checksum") != checksums.of_value(facts):
+            return {}
         check_format(facts, checkpoint / SEAL)
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+        return facts if isinstance(facts["step"], int) and isinstance(facts["files"], dict) else {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
-    return facts
 
 
 def why_broken(checkpoint: Path) -> str | None:
-    """What is wrong with a checkpoint, or None when it is whole."""
-    if not (facts := read_seal(checkpoint)):
-        if (checkpoint / SEAL).exists():
-            return f"{SEAL} is damaged"
-        return "its save did not finish" if is_run(checkpoint.parent) else _why_plain_is_broken(checkpoint)
-    for name, size in facts["files"].items():
-        if not (checkpoint / name).is_file():
-            return f"{name} is missing"
-        if (found := (checkpoint / name).stat().st_size) != size:
-            return f"{name} has {found} bytes instead of {size}"
-    return None
+    """What is wrong with a checkpoint, or None when it is whole. This reads all of it."""
+    try:
+        if not (facts := read_seal(checkpoint)):
+            if has_seal(checkpoint):
+                return f"{SEAL} is damaged or unreadable"
+            return "its save did not finish" if is_run(checkpoint.parent) else unchecked.why_plain_is_broken(checkpoint)
+        times = _file_times(checkpoint)
+    except OSError as error:
+        return f"it cannot be read ({error})"
+    if not (problem := why_files_differ(checkpoint, facts["files"], facts.get("checksums"))):
+        _found_whole[checkpoint] = times
+    return problem
 
 
-def _why_plain_is_broken(checkpoint: Path) -> str | None:
-    """A plain Trainer writes no seal, so look for each part and let each format check its own length."""
-    parts = {
-        "trainer_state.json": ["trainer_state.json"],
-        "the weights file": [*_WEIGHTS, "global_step*/*model_states.pt", "pytorch_model_fsdp*"],
-        "the optimizer state": ["optimizer*", "global_step*/*optim_states.pt"],
-        "scheduler.pt": ["scheduler.pt", "global_step*"],
-        "the random state": ["rng_state*.pth"],
-    }
-    for part, patterns in parts.items():
-        if not any(any(checkpoint.glob(pattern)) for pattern in patterns):
-            return f"{part} is missing"
-    for path in checkpoint.rglob("*"):
+def why_files_differ(folder: Path, sizes: Mapping[str, int | None], sums: Mapping[str, str] | None) -> str | None:
+    """Format 1 has no `sums`."""
+
+    def problem(name: str) -> str | None:
+        path = folder / name
         try:
-            if path.suffix == ".json":
-                json.loads(path.read_bytes())
-            elif path.suffix == ".safetensors":
-                safe_open(path, "numpy")
-            elif path.suffix in (".pt", ".pth", ".bin"):
-                zipfile.ZipFile(path).close()
-        except (ValueError, SafetensorError, zipfile.BadZipFile):
-            return f"{path.relative_to(checkpoint)} is cut short"
-    return None
+            if not path.is_file():
+                return f"{name} is missing"
+            if sizes[name] not in (None, found := path.stat().st_size):
+                return f"{name} has {found} bytes instead of {sizes[name]}"
+            if sums is None:
+                return None if unchecked.is_readable(path) else f"{name} is damaged"
+            return None if checksums.of_file(path) == sums[name] else f"{name} does not match its checksum"
+        except OSError as error:
+            return f"{name} cannot be read ({error.strerror})"
+
+    with ThreadPoolExecutor(_READERS) as pool:
+        return next(filter(None, pool.map(problem, sizes)), None)
+
+
+def _file_times(checkpoint: Path) -> list[tuple[str, int, int]]:
+    found = {str(path): path.lstat() for path in sorted(checkpoint.rglob("*"))}
+    return [(name, status.st_size, status.st_ctime_ns) for name, status in found.items()]
 
 
 def layout(checkpoint: Path) -> dict[str, Any]:
@@ -105,24 +132,43 @@ def layout(checkpoint: Path) -> dict[str, Any]:
     return {"engine": engine, "world_size": world_size, "zero3": False}
 
 
-def set_aside(checkpoint: Path, unfinished: bool) -> Path:
-    """Move a broken checkpoint out of the way. Unfinished saves share one name, so that they never pile up."""
-    aside = checkpoint.with_name("unfinished-checkpoint" if unfinished else f"broken-{checkpoint.name}")
-    remove(aside)
-    return checkpoint.rename(aside)
+def set_aside(path: Path, unfinished: bool = False) -> Path:
+    """Move something broken out of the way, for good. Only unfinished saves share a name, and so never pile up."""
+    if unfinished:
+        remove(aside := path.with_name("unfinished-checkpoint"))
+        return path.rename(aside)
+    names = (f"broken-{path.name}{f'.{number}' * (number > 1)}" for number in itertools.count(1))
+    return path.rename(next(aside for aside in map(path.with_name, names) if not os.path.lexists(aside)))
 
 
 def remove(checkpoint: Path) -> None:
     """Rename first, so that a kill never leaves half a checkpoint under its own name."""
     trash = checkpoint.with_name(_TRASH)
     shutil.rmtree(trash, ignore_errors=True)
+    _found_whole.pop(checkpoint, None)
     if checkpoint.exists():
         shutil.rmtree(checkpoint.rename(trash), ignore_errors=True)
 
 
 def prune(folder: Path, keep_last: int, protected: Collection[Path]) -> None:
     """Delete all but the newest whole checkpoints, the protected ones, and those that a plain Trainer wrote."""
-    whole = [path for path in list_checkpoints(folder) if not why_broken(path)]
-    for path in whole[:-keep_last]:
-        if path not in protected and not read_seal(path).get("adopted"):
+    found = list_checkpoints(folder)
+    spare = {path for path in found[:-keep_last] if path not in protected and not read_seal(path).get("adopted")}
+    kept = 0
+    for path in reversed(found) if spare else ():
+        if kept == keep_last and path not in spare:
+            continue
+        if not _is_untouched(path) and (problem := why_broken(path)):
+            log.warning("%s is broken: %s. Moved it to %s.", path, problem, set_aside(path).name)
+        elif kept < keep_last:
+            kept += 1
+        else:
             remove(path)
+
+
+def _is_untouched(checkpoint: Path) -> bool:
+    """Whether it was whole and has not been written to since. That spares each save from reading the earlier ones."""
+    try:
+        return _found_whole.get(checkpoint) == _file_times(checkpoint)
+    except OSError:
+        return False

@@ -4,23 +4,21 @@ Everything that belongs to a step happens once, in that order, before the next s
 holds all that its step did, and is never written to again.
 """
 
-import hashlib
 import math
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import datasets
 import torch
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
 from hftrain.config.runs import seconds
 from hftrain.config.schema import Config
-from hftrain.console import log
 from hftrain.engine import own_part
 from hftrain.errors import Diverged, Interrupted
 from hftrain.runs import checkpoints, ranks
+from hftrain.runs.basis import watched_metric
 from hftrain.runs.folder import STOP_FILE
 from hftrain.runs.start import Start
 from hftrain.runs.stop import Stop
@@ -56,14 +54,9 @@ class Checkpointing(TrainerCallback):
         self.saved_at = time.monotonic()
         self.stop_reason: str | None = None
         self.scheduled = False
-        metric = trainer.args.metric_for_best_model
-        self.metric = metric and f"eval_{metric.removeprefix('eval_')}"
-        best = start.facts.get("best")
-        self.basis = _basis_of_scores(trainer) if self.metric else None
-        comparable = best and (best["metric"], best.get("basis", self.basis)) == (self.metric, self.basis)
-        self.best: dict[str, Any] | None = best if comparable else None
-        if best and self.metric and not comparable:
-            log.warning("The evaluation has changed, so the search for the best checkpoint starts again.")
+        self.metric = watched_metric(trainer.args) if trainer.args.metric_for_best_model else None
+        self.best: dict[str, Any] | None = start.facts.get("best") if self.metric else None
+        self.score: dict[str, Any] | None = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         step, every = state.global_step, self.config.checkpoints.every
@@ -106,12 +99,14 @@ class Checkpointing(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
         step = self.evaluated_step = state.global_step
-        value = ranks.from_main(lambda: metrics.get(self.metric)) if self.metric and step else None
+        value = ranks.from_main(lambda: metrics.get(watched_metric(args))) if self.metric and step else None
+        self.score = None
         if value is not None and math.isfinite(value):
+            self.score = {"metric": self.metric, "value": float(value), "checkpoint": f"checkpoint-{step}"}
+            self.score["greater_is_better"] = bool(args.greater_is_better)
             sign = 1 if args.greater_is_better else -1
             if self.best is None or sign * value > sign * self.best["value"]:
-                self.best = {"metric": self.metric, "value": float(value), "checkpoint": f"checkpoint-{step}"}
-                self.best["basis"] = self.basis
+                self.best = self.score
                 control.should_save = True
         control.should_save |= self._was_signalled(args)
         self._close_if_last(args, state, control)
@@ -123,7 +118,7 @@ class Checkpointing(TrainerCallback):
         diverged, loss = ranks.total([not _is_finite(model), self.trainer._tr_loss.item()], args.device)
         if diverged:
             raise self._diverged(f"The weights are NaN or infinite after step {step}, so they were not kept")
-        if state.is_local_process_zero:
+        if state.is_local_process_zero and not state.is_world_process_zero:  # Rank 0 syncs as it seals.
             checkpoints.sync_files(checkpoint)
         ranks.wait_for_all(args.device)
         facts = {
@@ -131,6 +126,8 @@ class Checkpointing(TrainerCallback):
             "last": control.should_training_stop,
             "scheduled": self.scheduled,
             "best": self.best,
+            "score": self.score if self.evaluated_step == step else None,
+            "unlogged": getattr(self.trainer, "unlogged", None),
             "unlogged_loss": {"sum": loss / args.world_size, "since": self.trainer._globalstep_last_logged},
         }
         ranks.from_main(lambda: self.seal(checkpoint, facts))
@@ -153,17 +150,6 @@ class Checkpointing(TrainerCallback):
             f"{problem}.{kept} Lower args.learning_rate (with accept_changes=true to continue this run), use bf16 "
             "rather than fp16, or find the operation with debug=true."
         )
-
-
-def _basis_of_scores(trainer: Trainer) -> str:
-    """Changes when earlier scores stop being comparable: with the direction, or a sample of the eval data."""
-    parts = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
-    samples = [
-        (len(part), part.data.slice(0, 32).to_pydict().get("input_ids"))
-        for part in parts
-        if isinstance(part, datasets.Dataset)
-    ]
-    return hashlib.sha256(repr([trainer.args.greater_is_better, samples]).encode()).hexdigest()[:16]
 
 
 def _is_finite(model: torch.nn.Module) -> bool:

@@ -13,10 +13,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from hftrain.errors import UserError
+from hftrain.runs import checksums, disk
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 STATE, CONFIG, METRICS, LOG, STOP_FILE = "run.json", "config.yaml", "metrics.jsonl", "train.log", "STOP"
 _LOCK = ".lock"
+# The checksum of run.json leaves these out. Each start writes them anew, and decides nothing by them.
+_ONLY_REPORTED = ("checksum", "status", "exit_code", "error", "updated", "data", "metrics")
 
 
 def is_run(folder: str | Path) -> bool:
@@ -38,15 +41,26 @@ def read_state(folder: str | Path) -> dict[str, Any]:
     path = Path(folder) / STATE
     try:
         state = json.loads(path.read_bytes())
+        if ("checksum" in state or state["format_version"] == 2) and state.get("checksum") != _checksum(state):
+            raise ValueError("it does not match its checksum")
         check_format(state, path)
     except FileNotFoundError as error:
         raise UserError(f"{folder} is not a run: it has no {STATE}.") from error
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise UserError(
             f"{path} is damaged ({error}). Delete it and run the training command again: it is rebuilt from the "
             "newest checkpoint."
         ) from error
     return state
+
+
+def write_state(folder: Path, state: dict[str, Any]) -> None:
+    state = state | {"format_version": FORMAT_VERSION}
+    write_json(folder / STATE, state | {"checksum": _checksum(state)})
+
+
+def _checksum(state: dict[str, Any]) -> str:
+    return checksums.of_value({key: value for key, value in state.items() if key not in _ONLY_REPORTED})
 
 
 def check_format(stored: dict[str, Any], path: Path) -> None:
@@ -73,7 +87,7 @@ def read_metrics(folder: str | Path) -> list[dict[str, Any]]:
     for line in path.read_bytes().splitlines() if path.is_file() else []:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
-    return [row for row in rows if isinstance(row, dict) and "step" in row]
+    return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
 
 
 def write_metrics(folder: Path, rows: list[dict[str, Any]]) -> None:
@@ -86,9 +100,12 @@ def write_json(path: Path, value: Any) -> None:
 
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8")
-    sync(partial)
-    partial.replace(path)
+    try:
+        partial.write_text(text, encoding="utf-8")
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
     sync(path.parent)
 
 
@@ -116,6 +133,8 @@ def locked(folder: Path) -> Iterator[None]:
             f"Another run is using {folder}. Choose another output_dir, or stop that run: touch {folder / STOP_FILE}"
         ) from error
     except OSError as error:
+        if disk.why_no_room(error):
+            raise
         raise UserError(f"Cannot write to output_dir={folder}: {error.strerror}. Choose another folder.") from error
     try:
         yield

@@ -3,6 +3,7 @@
 import contextlib
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,15 @@ from hftrain.console import is_main_process, log
 from hftrain.engine import engine_name
 from hftrain.errors import UserError
 from hftrain.models.source import weights_identity
-from hftrain.runs import checkpoints, ranks
+from hftrain.runs import checkpoints, disk, ranks
 from hftrain.runs import folder as files
+from hftrain.runs.basis import basis_of_scores, scores_continue
+from hftrain.runs.best import whole_best
 from hftrain.runs.changes import settings_of
+from hftrain.runs.exported import weight_checksums
 from hftrain.runs.flow import Checkpointing, StepFlow
-from hftrain.runs.metrics import MetricsLog, summarize
+from hftrain.runs.metrics import MetricsLog, log_mark, rebuilt_rows, summarize
+from hftrain.runs.order import KeepEpochOrder, shuffles_with_global_generator
 from hftrain.runs.progress import ProgressReport
 from hftrain.runs.record import Record, environment, first_state, keep_as, logging_to, now, write_config
 from hftrain.runs.restore import Restore
@@ -40,7 +45,7 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
     folder = Path(config.output_dir)
     devices = {"engine": engine_name(), "world_size": args.world_size, "zero3": is_deepspeed_zero3_enabled()}
     record, recorded = Record(folder, {}), contextlib.ExitStack()
-    with stop_signals() as stop, contextlib.ExitStack() as held:
+    with stop_signals() as stop, disk.explained(folder), contextlib.ExitStack() as held:
 
         def take_folder() -> tuple[Start, dict[str, Any]]:
             held.enter_context(files.locked(folder))
@@ -116,6 +121,7 @@ class Run:
         self._start, self._stop = start, stop
         self._facts = start.facts
         self._metrics_log = MetricsLog(self.folder, start.facts.get("elapsed", 0.0))
+        self._scoring = {key: value for key, value in start.facts.items() if key in ("basis", "scores_since")}
         self._identity = {
             "run_id": start.run_id,
             "settings": settings_of(config, data_fingerprint),
@@ -134,7 +140,10 @@ class Run:
         """The last checkpoint, or the best with args.load_best_model_at_end."""
         path = self.folder / self.record.state["final_checkpoint"]
         if problem := checkpoints.why_broken(path):
-            raise UserError(f"{path} cannot be exported: {problem if path.exists() else 'it was deleted'}. Restore it.")
+            raise UserError(
+                f"{path} cannot be exported: {problem if path.exists() else 'it was deleted'}. Restore it, or run the "
+                "same command again to go back to the checkpoint before it."
+            )
         return path
 
     def train(self, trainer: Trainer) -> None:
@@ -145,7 +154,7 @@ class Run:
             with _unless_stopped(self._stop):
                 ranks.wait_for_all(trainer.args.device)
             self._attach(trainer, stack)
-            stack.callback(self._discard_unfinished_save)
+            stack.push(self._discard_unfinished_save)
             try:
                 trainer.train(resume_from_checkpoint=resume_from)
             except _NothingToTrain:
@@ -163,41 +172,52 @@ class Run:
         args.resume_from_checkpoint = start.checkpoint and str(start.checkpoint)
         args.logging_nan_inf_filter = args.restore_callback_states_from_checkpoint = False
         args.eval_on_start &= start.step == 0
+        if args.ignore_data_skip:
+            log.warning("args.ignore_data_skip is not used, because a resume would then repeat examples.")
+            args.ignore_data_skip = False
+        basis = basis_of_scores(trainer, self.config, self.record.state["data"].get("eval_fingerprint"))
+        new_scores = not scores_continue(start, trainer, basis, self._identity["settings"])
+        scoring = {"basis": basis, "scores_since": start.step if new_scores else start.facts.get("scores_since", 0)}
+        if new_scores:
+            if start.facts.get("best") or (self.config.evaluation.patience and "settings" in start.facts):
+                log.warning("The evaluation has changed, so the search for the best checkpoint starts again.")
+            start = replace(start, facts=start.facts | {"best": None})
 
         def begin(state: Any) -> None:
-            self._begin(state)
+            self._begin(state, scoring)
             if is_main_process():
                 stack.enter_context(tracking(trainer, self.config, self.record.state))
 
         replaced = (DefaultFlowCallback, PrinterCallback, ProgressCallback)
         others = [callback for callback in trainer.callback_handler.callbacks if type(callback) not in replaced]
+        others += [KeepEpochOrder(trainer)] if shuffles_with_global_generator(args) else []
         progress = [stack.enter_context(contextlib.closing(ProgressReport()))] if is_main_process() else []
         trainer.callback_handler.callbacks = [
-            *(_OnBegin(begin), Restore(trainer, start), StepFlow()),
+            *(_OnBegin(begin), Restore(trainer, start, new_scores), StepFlow()),
             *others,
             *(self._metrics_log, *progress, Checkpointing(trainer, self.config, start, self._stop, self._seal)),
         ]
 
-    def _begin(self, state: Any) -> None:
+    def _begin(self, state: Any, scoring: dict[str, Any]) -> None:
         """The model is built and the checkpoint is loaded, so this start now replaces what came after it."""
         start = self._start
         if start.step > state.max_steps:
             raise UserError(past_the_end(start.checkpoint, start.step, state.max_steps))
         if start.checkpoint and start.step == state.max_steps and start.settings_changed:
             raise UserError(no_step_left(start.checkpoint))
-        if is_main_process():
+        if is_main_process() and not (start.checkpoint and self._repair_metrics(start.checkpoint, start.facts)):
             rows = files.read_metrics(start.checkpoint.parent) if start.checkpoint else []
             files.write_metrics(self.folder, [row for row in rows if row["step"] <= start.step])
         if start.checkpoint and start.step == state.max_steps:
             if is_main_process() and start.checkpoint.parent != self.folder:
                 copy = shutil.copytree(start.checkpoint, self.folder / ".copying", dirs_exist_ok=True)
-                checkpoints.sync_files(copy)
                 facts = {"step": start.step, "last": True, "best": start.facts.get("best")}
                 self._seal(copy.rename(self.folder / f"checkpoint-{start.step}"), facts)
             raise _NothingToTrain
         if start.checkpoint:
             log.info("Resuming from %s, at step %d of %d.", start.checkpoint, start.step, state.max_steps)
         self._retire_results()
+        self._scoring = scoring
         entry = {"step": start.step, "time": now(), "world_size": self.record.state["world_size"]}
         self.record.update(
             step=start.step,
@@ -206,7 +226,19 @@ class Run:
             trained=None,
             final_checkpoint=None,
             metrics={},
+            # Later checkpoints have been set aside, so a save of their step is a new one.
+            checkpoint_step=min(self.record.state.get("checkpoint_step", 0), start.step),
+            scores_since=scoring["scores_since"],
         )
+
+    def _repair_metrics(self, checkpoint: Path, facts: dict[str, Any]) -> bool:
+        """Whether metrics.jsonl had to be rebuilt."""
+        if (rows := rebuilt_rows(checkpoint, facts)) is None:
+            return False
+        if (self.folder / files.METRICS).exists():
+            checkpoints.set_aside(self.folder / files.METRICS)
+        files.write_metrics(self.folder, rows)
+        return True
 
     def _retire_results(self) -> None:
         """The export and its scores describe other weights from now on, so they move to names with their step."""
@@ -214,18 +246,20 @@ class Run:
         for path in (self.folder / "final", self.folder / EVALUATION):
             if is_main_process() and path.exists():
                 log.info("The earlier %s is now %s.", path.name, keep_as(path, f"{path.stem}-{step}{path.suffix}"))
-        self.record.state["done"] = {}
+        self.record.state |= {"done": {}, "final_checksums": None}
 
     def _seal(self, checkpoint: Path, facts: dict[str, Any]) -> None:
-        """On rank 0, once every rank's files are on the disk."""
+        """On rank 0, once every rank has written its files."""
         if (
             facts.get("unlogged_loss")
             and checkpoints.layout(checkpoint)["world_size"] < self.record.state["world_size"]
         ):
             raise UserError(f"{checkpoint} lacks some ranks' files. Put output_dir on a disk that every node shares.")
         files.sync(self.folder / files.METRICS)
-        self._facts = facts | self._identity | {"elapsed": self._metrics_log.elapsed}
-        checkpoints.seal(checkpoint, self._facts)
+        facts = facts | self._identity | self._scoring
+        facts |= {"elapsed": self._metrics_log.elapsed, "log": log_mark(self.folder)}
+        checkpoints.seal(checkpoint, facts)
+        self._facts = facts
         self.record.update(step=facts["step"], checkpoint_step=facts["step"], best=facts.get("best"))
         log.debug("Saved %s", checkpoint)
         self._prune()
@@ -243,24 +277,30 @@ class Run:
         ]
         checkpoints.prune(self.folder, limit if limit and limit > 0 else DEFAULT_KEEP_LAST, protected)
 
-    def _discard_unfinished_save(self) -> None:
-        """After a failed save, such as on a full disk, give the space back."""
+    def _discard_unfinished_save(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """After a failed save, give the space back. A full disk is reported in a line of its own."""
+        say = log.debug if disk.why_no_room(error) else log.warning
         for path in checkpoints.list_checkpoints(self.folder) if is_main_process() else []:
-            if checkpoints.step_of(path) > self._facts.get("step", 0) and not (path / checkpoints.SEAL).exists():
-                free = shutil.disk_usage(self.folder).free / 1e9
+            if checkpoints.step_of(path) > self._facts.get("step", 0) and not checkpoints.has_seal(path):
                 checkpoints.remove(path)
-                log.warning("Removed the unfinished %s, with %.1f GB free. Earlier checkpoints stay.", path, free)
+                say("Removed the unfinished %s. Earlier checkpoints stay.", path)
 
     def end_training(self, facts: dict[str, Any]) -> None:
         """Record that training is over. The last collective of a run."""
 
         def conclude() -> dict[str, Any]:
+            last = self.folder / f"checkpoint-{facts['step']}"
+            if self.needs_training:  # The best may have been saved days ago.
+                facts["best"] = whole_best(self.folder, last, facts)
             final = final_checkpoint(self.config, facts)
             name = final.name if final.parent == self.folder else str(final)
             if self.record.state.get("final_checkpoint") not in (None, name):
                 self._retire_results()
             if not (self.folder / "final").is_dir():
                 self.record.state["done"].pop("export", None)
+                self.record.state["final_checksums"] = None
+            self._repair_metrics(last, facts)
+            rows = files.read_metrics(self.folder)
             if self.config.args.get("load_best_model_at_end"):
                 if best := facts.get("best"):
                     log.info("The best checkpoint is %s, with %s %.4f.", final, best["metric"], best["value"])
@@ -269,9 +309,10 @@ class Run:
             self.record.update(
                 step=facts["step"],
                 checkpoint_step=facts["step"],
-                trained={key: value for key, value in facts.items() if key != "files"},
+                trained={key: value for key, value in facts.items() if key not in ("files", "checksums")},
+                best=facts.get("best"),
                 final_checkpoint=name,
-                metrics=summarize(files.read_metrics(self.folder), checkpoints.step_of(final)),
+                metrics=summarize(rows, checkpoints.step_of(final), facts.get("scores_since", 0)),
             )
             return self.record.state
 
@@ -287,5 +328,6 @@ class Run:
             with self._stop.timing(at_once=not name.startswith("hook:")):
                 result = task()
                 done[name] = redact(result) if isinstance(result, str) else None
-                self.record.update()
+                # A hook may rewrite the export.
+                self.record.update(final_checksums=weight_checksums(self.folder / "final"))
         return done[name]

@@ -40,11 +40,14 @@ def list_runs(root: Path, metric: str | None = None) -> list[dict[str, Any]]:
     entries = []
     for folder, state, config, rows in runs:
         scored = [row for row in rows if isinstance(row.get(metric), int | float) and row["step"]]
+        if metric.startswith("eval_"):
+            scored = [row for row in scored if row["step"] > state.get("scores_since", 0)]
         best = min(scored, key=lambda row: sign * row[metric], default={})
+        status = state.get("status")
         entries.append(
             {
                 "run": str(folder),
-                "status": "killed" if state["status"] == "running" and not is_live(folder) else state["status"],
+                "status": "killed" if status == "running" and not is_live(folder) else status,
                 "step": max(state["step"], rows[-1]["step"] if rows else 0),
                 "max_steps": state.get("max_steps"),
                 "metric": metric,

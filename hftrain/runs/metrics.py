@@ -8,7 +8,13 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from hftrain.runs.folder import METRICS
+from hftrain.console import log
+from hftrain.runs import checkpoints, checksums
+from hftrain.runs.folder import METRICS, read_metrics
+from hftrain.runs.scores import is_comparable
+
+EARLIER = "earlier_"
+"""Marks the scores in Trainer's log history that later ones cannot be compared with."""
 
 
 class MetricsLog(TrainerCallback):
@@ -39,13 +45,40 @@ def _plain(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN.
 
 
-def summarize(rows: list[dict[str, Any]], final_step: int) -> dict[str, float]:
+def log_mark(folder: Path) -> dict[str, Any]:
+    """For a seal, so that `rebuilt_rows` can tell later whether the log up to there has changed."""
+    rows = read_metrics(folder)
+    return {"rows": len(rows), "checksum": checksums.of_value(rows)}
+
+
+def rebuilt_rows(checkpoint: Path, facts: dict[str, Any]) -> list[dict[str, Any]] | None:
+    """The checkpoint's own copy of the log, if the log beside it is not the one that it was sealed with."""
+    rows, mark = read_metrics(checkpoint.parent), facts.get("log")
+    if not mark or mark["checksum"] == checksums.of_value(rows[: mark["rows"]]):
+        return None
+    if checkpoints.why_broken(checkpoint):
+        log.warning("%s has changed since it was written, and no copy is left.", checkpoint.with_name(METRICS))
+        return None
+    times = {row["step"]: row.get("elapsed") for row in rows}  # The copy has none.
+    rebuilt, elapsed = [], 0.0
+    for row in json.loads((checkpoint / "trainer_state.json").read_bytes())["log_history"]:
+        elapsed = times.get(row["step"]) or elapsed
+        values = {name.removeprefix(EARLIER): _plain(value) for name, value in row.items()}
+        rebuilt.append({"step": row["step"], "elapsed": elapsed} | values)
+    if rebuilt == rows[: len(rebuilt)]:  # An earlier start has rebuilt it.
+        return None
+    log.warning("%s is damaged or missing, so the copy in %s is used.", checkpoint.with_name(METRICS), checkpoint.name)
+    return rebuilt
+
+
+def summarize(rows: list[dict[str, Any]], final_step: int, scores_since: int = 0) -> dict[str, float]:
     """The last value of each metric, with evaluation as of the final checkpoint, and the mean training loss."""
     metrics: dict[str, float] = {}
     loss_sum, logged_step = 0.0, 0
     for row in rows:
+        is_current = row["step"] <= final_step and is_comparable(row["step"], scores_since)
         for name, value in row.items():
-            if isinstance(value, int | float) and not (name.startswith("eval_") and row["step"] > final_step):
+            if isinstance(value, int | float) and (is_current or not name.startswith("eval_")):
                 metrics[name] = value
         if row.get("loss") is not None:
             loss_sum += row["loss"] * (row["step"] - logged_step)

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from hftrain.console import is_main_process
 from hftrain.errors import HftrainError
+from hftrain.runs import disk
 
 T = TypeVar("T")
 
@@ -23,7 +24,8 @@ def from_main(decide: Callable[[], T]) -> T:
     outcome: list[Any] = [None]
     if is_main_process():
         try:
-            outcome = [decide()]
+            with disk.explained():
+                outcome = [decide()]
         except HftrainError as error:
             outcome = [error]
     dist.broadcast_object_list(outcome, src=0)

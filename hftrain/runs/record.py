@@ -6,6 +6,7 @@ import logging
 import os
 import platform
 import subprocess
+import sys
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib import metadata
@@ -16,7 +17,8 @@ import hftrain
 from hftrain.config.compose import to_yaml
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
-from hftrain.errors import HftrainError, Interrupted
+from hftrain.errors import DiskFull, HftrainError, Interrupted, UserError
+from hftrain.runs import disk
 from hftrain.runs import folder as files
 from hftrain.runs.checkpoints import list_checkpoints, read_seal
 from hftrain.runs.secrets import redact
@@ -35,13 +37,14 @@ class Record:
     def update(self, **values: Any) -> None:
         self.state.update(values, updated=now())
         if is_main_process():
-            files.write_json(self.folder / files.STATE, self.state)
+            files.write_state(self.folder, self.state)
 
     @contextlib.contextmanager
     def outcome(self, stop: Stop) -> Iterator[None]:
         """Record how the block ends. Launchers hide a worker's exit code, so scripts read it here."""
         try:
-            yield
+            with disk.explained(self.folder), self._unless_another_rank_found_no_room():
+                yield
         except BaseException as error:
             with contextlib.suppress(OSError):  # A full disk must not hide the error that it caused.
                 self._record_early_end(stop.error() if stop.cut_work_short else error)
@@ -51,6 +54,19 @@ class Record:
         finally:
             if is_main_process():
                 (self.folder / files.STOP_FILE).unlink(missing_ok=True)
+
+    @contextlib.contextmanager
+    def _unless_another_rank_found_no_room(self) -> Iterator[None]:
+        """That rank has left, and this one sees only a lost connection."""
+        try:
+            yield
+        except RuntimeError as error:
+            with contextlib.suppress(UserError):
+                for ending in self._failures() if is_main_process() else [files.read_state(self.folder)]:
+                    kind, _, message = (ending.get("error") or "").partition(": ")
+                    if kind == DiskFull.__name__:
+                        raise DiskFull(message) from error
+            raise
 
     def _record_early_end(self, error: BaseException) -> None:
         code = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_code", 1)
@@ -69,12 +85,15 @@ class Record:
         self.update(**ending)
 
     def take_failures(self) -> list[dict[str, Any]]:
-        """What other ranks have left, earliest first."""
-        paths = sorted(self.folder.glob(".failure-*"), key=lambda path: path.stat().st_mtime)
-        failures = [json.loads(path.read_bytes()) for path in paths]
-        for path in paths:
+        failures = self._failures()
+        for path in self.folder.glob(".failure-*"):
             path.unlink()
         return failures
+
+    def _failures(self) -> list[dict[str, Any]]:
+        """What other ranks have left, earliest first."""
+        paths = sorted(self.folder.glob(".failure-*"), key=lambda path: path.stat().st_mtime)
+        return [json.loads(path.read_bytes()) for path in paths]
 
 
 def now() -> str:
@@ -127,10 +146,22 @@ class _RedactingFormatter(logging.Formatter):
         return redact(super().format(record))
 
 
+class _LogFile(logging.FileHandler):
+    """Logging would print a traceback for each line that a full disk refuses."""
+
+    refused: str | None = None
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if reason := disk.why_no_room(sys.exception()):
+            self.refused = reason
+        else:
+            super().handleError(record)
+
+
 @contextlib.contextmanager
 def logging_to(folder: Path) -> Iterator[None]:
     """Copy hftrain's messages and the libraries' warnings into train.log."""
-    handler = logging.FileHandler(folder / files.LOG, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(folder / files.LOG, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_RedactingFormatter("%(asctime)s %(levelname)s %(message)s"))
     loggers = [log, logging.getLogger("py.warnings"), logging.getLogger("transformers")]
     for logger in loggers:
@@ -142,3 +173,5 @@ def logging_to(folder: Path) -> Iterator[None]:
             logger.removeHandler(handler)
         with contextlib.suppress(OSError):  # A full disk must not hide the error that it caused.
             handler.close()
+    if handler.refused:
+        log.warning("%s may lack some lines: %s.", folder / files.LOG, handler.refused)

@@ -2,18 +2,20 @@
 
 from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
+from hftrain.runs.metrics import EARLIER
 from hftrain.runs.start import Start
 
 _OPTIMIZER_SETTINGS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum")
 
 
 class Restore(TrainerCallback):
-    def __init__(self, trainer: Trainer, start: Start) -> None:
+    def __init__(self, trainer: Trainer, start: Start, forget_scores: bool) -> None:
         self.trainer = trainer
         self.start = start
+        self.forget_scores = forget_scores
         self.configured: list[dict[str, Any]] = []
         if start.reschedule:
             self._note_configured_optimizer()
@@ -37,8 +39,26 @@ class Restore(TrainerCallback):
             # The next logged loss is then the mean over the same steps as in an unbroken run.
             self.trainer._tr_loss += unlogged["sum"]
             self.trainer._globalstep_last_logged = unlogged["since"]
+        if sums := self.start.facts.get("unlogged"):  # A method's own, such as those behind its mean reward.
+            self.trainer.unlogged = sums
         if self.start.reschedule:
             self._apply_configured_optimizer()
+        if self.forget_scores:
+            self._forget_scores(state)
+
+    def _forget_scores(self, state: Any) -> None:
+        """Everything that waits for a score to improve begins again."""
+        state.best_metric = state.best_global_step = state.best_model_checkpoint = None
+        state.log_history = [
+            {EARLIER * name.startswith("eval_") + name: value for name, value in row.items()}
+            for row in state.log_history
+        ]
+        for callback in self.trainer.callback_handler.callbacks:
+            if isinstance(callback, EarlyStoppingCallback):
+                callback.early_stopping_patience_counter = 0
+        scheduler = getattr(self.trainer.lr_scheduler, "scheduler", self.trainer.lr_scheduler)
+        if hasattr(scheduler, "num_bad_epochs"):  # It lowers the learning rate on a plateau.
+            scheduler.best, scheduler.num_bad_epochs = float("inf" if scheduler.mode == "min" else "-inf"), 0
 
     def _restore_callbacks(self, state: Any) -> None:
         """Such as early stopping's count. Trainer's own option for this also reorders them and restores old options."""

@@ -10,9 +10,11 @@ from hftrain.config.identity import LENGTH_ARGS
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError
-from hftrain.models.source import weights_identity
+from hftrain.models.source import resolve_model, weights_identity
 from hftrain.runs import checkpoints
+from hftrain.runs.best import whole_best
 from hftrain.runs.changes import check_devices, check_settings
+from hftrain.runs.exported import check_weights, why_weights_are_broken
 from hftrain.runs.folder import is_run, read_metrics, read_state
 
 
@@ -53,26 +55,32 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
         raise UserError(
             f"{folder} already holds a run, and resume=never. Choose a new output_dir, or continue it with resume=auto."
         )
-    if config.resume_from and (state.get("trained") or checkpoints.newest_whole(folder)):
+    damage = why_weights_are_broken(folder / "final")
+    trained = _is_trained(config, state, has_export=(folder / "final").is_dir() and not damage)
+    if trained and not check_settings(state["trained"]["settings"], config, data_fingerprint, folder):
+        start = Start(state["run_id"], facts=state["trained"], needs_training=False)
+    else:
+        start = _plan_training(config, state, data_fingerprint, devices)
+    if config.resume_from and (not start.needs_training or (start.checkpoint and start.checkpoint.parent == folder)):
         log.info("resume_from is not used, because %s has a checkpoint of its own.", folder)
-    if _is_trained(config, state) and not check_settings(
-        state["trained"]["settings"], config, data_fingerprint, folder
-    ):
-        return Start(state["run_id"], facts=state["trained"], needs_training=False)
+    if damage:
+        aside = checkpoints.set_aside(folder / "final")
+        log.warning("%s is damaged: %s. Moved it to %s, to export it anew.", folder / "final", damage, aside.name)
+    return start
 
-    whole = checkpoints.newest_whole(folder)
-    newer = [path for path in found if not whole or checkpoints.step_of(path) > checkpoints.step_of(whole)]
+
+def _plan_training(config: Config, state: dict[str, Any], data_fingerprint: str, devices: dict[str, Any]) -> Start:
+    folder = Path(config.output_dir)
+    whole, newer = _newest_whole(folder)
     # A save that never finished was never promised. Anything else that is broken is lost work.
     promised = state.get("checkpoint_step", 0)
     unfinished = [
-        path
-        for path in newer
-        if state and checkpoints.step_of(path) > promised and not (path / checkpoints.SEAL).exists()
+        path for path in newer if state and checkpoints.step_of(path) > promised and not checkpoints.has_seal(path)
     ]
     if len(unfinished) > 1 or not state.get("starts"):  # A kill leaves at most one, so these came from elsewhere.
         unfinished = []
-    if not whole and (promised or newer != unfinished):
-        problems = "".join(f"\n  {path.name}: {checkpoints.why_broken(path)}" for path in newer)
+    if not whole and (promised or list(newer) != unfinished):
+        problems = "".join(f"\n  {path.name}: {problem}" for path, problem in newer.items())
         raise UserError(
             f"{folder} has been trained in, but no whole checkpoint is left.{problems}\nRestore one from a backup, "
             "or choose a new output_dir to start again (resume_from=PATH can give it a checkpoint or weights)."
@@ -98,27 +106,40 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
     else:
         start = Start(run_id or _new_id())
 
-    for path in newer:
-        problem = checkpoints.why_broken(path)
+    if start.needs_training and config.model.name and not config.model.target:
+        check_weights(resolve_model(config.model.name))
+    for path, problem in newer.items():
         aside = checkpoints.set_aside(path, path in unfinished)
         log.warning("%s is broken: %s. Moved it to %s and went back to step %d.", path, problem, aside.name, start.step)
+    if start.checkpoint:
+        start.facts["best"] = whole_best(folder, start.checkpoint, start.facts)
     if not state:
         _adopt_plain_checkpoints(folder)
     return start
+
+
+def _newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
+    """Also what is wrong with each newer one. No checkpoint is read twice."""
+    broken: dict[Path, str] = {}
+    for path in reversed(checkpoints.list_checkpoints(folder)):
+        if not (problem := checkpoints.why_broken(path)):
+            return path, broken
+        broken[path] = problem
+    return None, broken
 
 
 def _new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _is_trained(config: Config, state: dict[str, Any]) -> bool:
+def _is_trained(config: Config, state: dict[str, Any], has_export: bool) -> bool:
     """Whether training has reached this length, and what the rest of the run needs from it is still there."""
     trained = state.get("trained")
     if not trained or trained["length"] != length_of(config):
         return False
     final = final_checkpoint(config, trained)
     exported = state.get("final_checkpoint") == final.name and "export" in state["done"]
-    if not config.save_final_model or (exported and (Path(config.output_dir) / "final").is_dir()):
+    if not config.save_final_model or (exported and has_export):
         return True
     return not checkpoints.why_broken(final)
 
@@ -154,12 +175,7 @@ def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: 
                 f"The adapter in {checkpoint} was trained on {start.base_weights}, which is gone or has other weights "
                 "now. Restore that folder."
             )
-    if best := facts.get("best"):
-        path = checkpoint.parent / best["checkpoint"]
-        facts["best"] = best if is_own else best | {"checkpoint": str(path.absolute())}
-        if checkpoints.why_broken(path):
-            facts["best"] = None
-            log.warning("The best checkpoint so far, %s, is gone or broken. The search starts again.", path)
+        check_weights(start.weights_from)
     return start
 
 
@@ -182,16 +198,17 @@ def _find_checkpoint(name: str) -> Path:
     path = Path(name).expanduser().absolute()
     if not path.is_dir():
         raise UserError(f"resume_from={name} does not exist or is no folder. Give a run folder or a checkpoint in one.")
-    if inside := checkpoints.list_checkpoints(path):
-        for candidate in reversed(inside):
-            if not (problem := checkpoints.why_broken(candidate)):
-                return candidate
-            log.warning("Skipping %s: %s.", candidate, problem)
+    if checkpoints.list_checkpoints(path):
+        whole, newer = _newest_whole(path)
+        for skipped, reason in newer.items():
+            log.warning("Skipping %s: %s.", skipped, reason)
+        if whole:
+            return whole
         raise UserError(f"resume_from={name} holds no whole checkpoint. Give another run or checkpoint.")
     if problem := checkpoints.why_broken(path):
         if not path.name.startswith("checkpoint-") and not (path / "trainer_state.json").exists():
             problem = "it holds no checkpoint"
-        weights = checkpoints.has_weights(path) or checkpoints.has_weights(path / "final")
+        weights = any(checkpoints.has_weights(at) and not why_weights_are_broken(at) for at in (path, path / "final"))
         remedy = "To start from its weights alone, add resume_mode=weights." if weights else "Give another folder."
         raise UserError(f"resume_from={name} cannot be continued: {problem}. {remedy}")
     return path
@@ -201,6 +218,7 @@ def _find_weights(name: str) -> Path:
     path = Path(name).expanduser().absolute()
     for candidate in (path, path / "final"):
         if checkpoints.has_weights(candidate):
+            check_weights(candidate)
             return candidate
     checkpoint = _find_checkpoint(name)
     if not checkpoints.has_weights(checkpoint):
@@ -213,7 +231,7 @@ def _adopt_plain_checkpoints(folder: Path) -> None:
     for path in checkpoints.list_checkpoints(folder):
         if checkpoints.read_seal(path):
             continue
-        if checkpoints.why_broken(path):
-            checkpoints.set_aside(path, unfinished=False)
+        if problem := checkpoints.why_broken(path):
+            log.warning("%s is broken: %s. Moved it to %s.", path, problem, checkpoints.set_aside(path).name)
         else:
             checkpoints.seal(path, {"step": checkpoints.step_of(path), "adopted": True})

@@ -34,6 +34,8 @@ class At(TrainerCallback):
             Path(args.output_dir, "STOP").touch()
         elif self.do == "nan_weights":
             next(parameter for parameter in model.parameters() if parameter.requires_grad).data.fill_(torch.nan)
+        elif self.do == "flip_previous":
+            flip(Path(args.output_dir, f"checkpoint-{self.step - 1}", "model.safetensors"))
         elif self.do == "crash":
             raise RuntimeError("the machine caught fire")
 
@@ -55,6 +57,22 @@ class Score(TrainerCallback):
     def on_log(self, args, state, control, logs, **kwargs):
         if "eval_loss" in logs:
             logs["eval_score"] = self.scores[state.global_step - 1]
+
+
+def scored(scores):
+    """Overrides that export the step with the highest of these scores."""
+    return [
+        *("callbacks.score._target_=tests.runs.helpers.Score", f"callbacks.score.scores={scores}"),
+        *("args.eval_steps=1", "args.metric_for_best_model=score", "args.load_best_model_at_end=true"),
+    ]
+
+
+def flip(path, bit=None):
+    """Flip one bit of a file, by default in its middle."""
+    content = bytearray(path.read_bytes())
+    place, within = divmod(4 * len(content) if bit is None else bit, 8)
+    content[place] ^= 1 << within
+    path.write_bytes(content)
 
 
 class Regression(torch.nn.Module):

@@ -19,7 +19,7 @@ FORMAT_1 = Path(__file__).parent / "format_1"
 
 def test_the_folder_follows_the_contract(unbroken):
     state = json.loads((unbroken / "run.json").read_text())
-    expected = {"format_version": 1, "status": "finished", "exit_code": 0, "step": 6, "world_size": 1}
+    expected = {"format_version": 2, "status": "finished", "exit_code": 0, "step": 6, "world_size": 1}
     assert expected.items() <= state.items() and state["engine"] == "single"
     assert state["versions"]["hftrain"] == hftrain.__version__ and "git_commit" in state
     assert state["data"]["examples"] == 11
@@ -43,14 +43,28 @@ def test_a_run_in_format_1_continues(tmp_path, monkeypatch):
     state = folder.read_state("run")
     assert (state["run_id"], [start["step"] for start in state["starts"]]) == (stored["run_id"], [0, 1, 2])
     assert curve("run")[:2] == stored_curve and [row[0] for row in curve("run")] == [1, 2, 3, 4]
-    assert result.model_dir.is_dir()
+    assert result.model_dir.is_dir() and state["format_version"] == 2
+
+
+def test_a_run_in_format_2_continues(tmp_path, monkeypatch):
+    """The fixture trains format 1's model on its data, and was stopped at step 1 of 4. Never regenerate it."""
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    shutil.copytree(FORMAT_1.with_name("format_2"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    stored, stored_curve = folder.read_state("run"), curve("run")
+    assert (stored["format_version"], stored["step"], stored["best"]["checkpoint"]) == (2, 1, "checkpoint-1")
+    hftrain.train(["run/config.yaml", "time_limit=null"])
+    state = folder.read_state("run")
+    assert (state["run_id"], [start["step"] for start in state["starts"]]) == (stored["run_id"], [0, 1])
+    assert state["scores_since"] == 0 and not list(Path("run").glob("broken-*"))
+    assert curve("run")[:2] == stored_curve and curve("run")[-1][0] == 4
 
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoint-6/complete.json"])
 def test_a_newer_format_is_refused(train, unbroken, out, name):
     shutil.copytree(unbroken, out)
-    folder.write_json(out / name, {"format_version": 2})
-    with pytest.raises(UserError, match=r"format version 2.*Upgrade hftrain"):
+    folder.write_json(out / name, {"format_version": 3})
+    with pytest.raises(UserError, match=r"format version 3.*Upgrade hftrain"):
         train("args.max_steps=7")
 
 

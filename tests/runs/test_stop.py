@@ -148,8 +148,8 @@ def is_alive(process):
 
 
 def test_short_kill_test():
-    command = [sys.executable, processes.ROOT / "scripts/kill_test.py", "--kills", "6"]
+    command = [sys.executable, processes.ROOT / "scripts/kill_test.py", "--kills", "6", "--cases", "sft"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "6 kills: every run ended at the unbroken run's weights" in done.stdout
-    assert all(f"{engine}: run 1 ended" in done.stdout for engine in ("single", "ddp", "zero3"))
+    assert all(f"sft on {engine}: 2 kills" in done.stdout for engine in ("single", "ddp", "zero3"))

@@ -1,0 +1,174 @@
+"""No damaged file is trusted, and none is deleted."""
+
+import errno
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+
+import hftrain
+from hftrain import UserError
+from hftrain.commands import chat, evaluate, export, push
+from hftrain.runs import checkpoints, checksums, folder
+from tests.runs.helpers import at, curve, flip, same_weights, saved_steps, scored, snapshot
+
+FORMAT_1 = Path(__file__).parent / "format_1"
+
+
+def test_any_flipped_bit_breaks_a_checkpoint(train, out):
+    train("args.max_steps=2", "args.save_steps=1", "callbacks.ema._target_=hftrain.methods.ema.Ema")
+    rng = random.Random(0)
+    files = sorted(path for path in (out / "checkpoint-2").rglob("*") if path.is_file())
+    assert {out / "checkpoint-2/ema/model.safetensors", out / "checkpoint-2/complete.json"} < set(files)
+    seal = checkpoints.read_seal(out / "checkpoint-2")
+    for path in files:
+        content = path.read_bytes()
+        for _ in range(500 if path.name == checkpoints.SEAL else 5):
+            flip(path, rng.randrange(8 * len(content)))
+            is_same = path.name == checkpoints.SEAL and checkpoints.read_seal(path.parent) == seal  # As 1e-3 is 1E-3.
+            assert is_same or checkpoints.why_broken(out / "checkpoint-2"), path
+            path.write_bytes(content)
+    assert checkpoints.newest_whole(out).name == "checkpoint-2"
+
+
+def test_a_flipped_version_is_damage_and_no_newer_format(unbroken, out):
+    shutil.copytree(unbroken, out)
+    for path in (out / "checkpoint-6/complete.json", out / "run.json"):
+        path.write_text(path.read_text().replace('"format_version": 2', '"format_version": 3', 1))
+    assert checkpoints.newest_whole(out).name == "checkpoint-5"
+    with pytest.raises(UserError, match="is damaged"):
+        folder.read_state(out)
+
+
+def test_each_damaged_checkpoint_is_kept_and_the_one_before_is_used(train, interrupt, out, unbroken, capsys):
+    damaged = []
+    for name in ("model.safetensors", "optimizer.pt"):
+        interrupt(4, "args.save_steps=2")
+        flip(out / "checkpoint-4" / name)
+        damaged.append((out / "checkpoint-4" / name).read_bytes())
+    train()
+    assert "optimizer.pt does not match its checksum. Moved it to broken-checkpoint-4.2" in capsys.readouterr().err
+    kept = ["broken-checkpoint-4/model.safetensors", "broken-checkpoint-4.2/optimizer.pt"]
+    assert [(out / name).read_bytes() for name in kept] == damaged
+    assert same_weights(out / "final", unbroken / "final") and curve(out) == curve(unbroken)
+
+
+@pytest.mark.parametrize(("name", "number"), [("optimizer.pt", errno.EIO), ("complete.json", errno.EACCES)])
+def test_an_unreadable_checkpoint_is_set_aside(train, interrupt, out, unbroken, monkeypatch, name, number):
+    interrupt(3, "args.save_steps=2")
+    real_open = Path.open
+
+    def failing_open(path, *args, **kwargs):
+        if path == out / "checkpoint-3" / name:
+            raise OSError(number, "cannot be read")
+        return real_open(path, *args, **kwargs)
+
+    monkeypatch.setattr(Path, "open", failing_open)
+    train()
+    assert (out / "broken-checkpoint-3" / name).is_file() and same_weights(out / "final", unbroken / "final")
+
+
+@pytest.mark.parametrize(
+    ("name", "bit"),
+    [("optimizer.pt", 40_000), ("rng_state.pth", 60_000), ("model.safetensors", 65), ("trainer_state.json", 56)],
+)
+def test_format_1_is_checked_as_far_as_its_files_allow(tmp_path, name, bit):
+    checkpoint = shutil.copytree(FORMAT_1 / "run", tmp_path / "run") / "checkpoint-2"
+    plain = shutil.copytree(checkpoint, tmp_path / "checkpoint-2", ignore=shutil.ignore_patterns("complete.json"))
+    for path in (checkpoint, plain):
+        assert checkpoints.why_broken(path) is None
+        flip(path / name, bit)
+        assert name in checkpoints.why_broken(path)
+
+
+def test_a_damaged_checkpoint_does_not_count_among_those_kept(train, out):
+    train("args.save_steps=1", "args.save_total_limit=2", *at(6, "flip_previous"))
+    assert saved_steps(out) == [4, 6] and (out / "broken-checkpoint-5").is_dir()
+
+
+def test_a_save_reads_no_earlier_checkpoint(train, monkeypatch):
+    read, of_file = [], checksums.of_file
+    monkeypatch.setattr(checksums, "of_file", lambda path: read.append(path) or of_file(path))
+    train("args.save_steps=1", "args.save_total_limit=2", "save_final_model=false")
+    assert len(read) == len(set(read)) > 0
+
+
+@pytest.mark.parametrize("stopped", [False, True])
+def test_the_next_best_replaces_a_damaged_best(train, interrupt, out, stopped):
+    words = [*scored([1, 2, 9, 5, 3, 4]), "args.save_steps=1"]
+    if stopped:
+        interrupt(5, *words)
+        flip(out / "checkpoint-3/model.safetensors")
+    result = train(*words, *([] if stopped else at(4, "flip_previous")))
+    assert result.metrics["eval_score"] == 5 and same_weights(out / "final", out / "checkpoint-4")
+    assert (out / "broken-checkpoint-3").is_dir()
+
+
+def test_damaged_weights_are_used_for_nothing(train, unbroken, out, tmp_path):
+    source = shutil.copytree(unbroken, tmp_path / "source")
+    for name in ("final", "checkpoint-6"):
+        flip(source / name / "model.safetensors")
+        for words in ([f"resume_from={source / name}", "resume_mode=weights"], [f"model.name={source / name}"]):
+            with pytest.raises(UserError, match="does not match its checksum"):
+                train(*words)
+        with pytest.raises(UserError, match="does not match its checksum"):
+            export.main([str(source / name), str(tmp_path / "exported")])
+        for command in (evaluate, chat):
+            with pytest.raises(UserError, match="does not match its checksum"):
+                command.main([str(source / name)])
+    with pytest.raises(UserError, match="does not match its checksum"):
+        push.main([str(source), "hub.repo=me/model"])
+    (source / "checkpoint-5/optimizer.pt").unlink()  # The weights need none.
+    train(f"model.name={source}/checkpoint-5", "args.max_steps=1")
+
+
+def test_a_damaged_export_is_set_aside_and_written_again(train, unbroken, out):
+    shutil.copytree(unbroken, out)
+    (out / "final/README.md").write_text("My own card")
+    train()
+    assert (out / "final/README.md").read_text() == "My own card"
+    flip(out / "final/model.safetensors")
+    train()
+    assert same_weights(out / "final", unbroken / "final") and not same_weights(out / "final", out / "broken-final")
+    assert len(folder.read_state(out)["starts"]) == 1
+
+
+def test_a_damaged_log_is_rebuilt(train, interrupt, out, unbroken):
+    interrupt(3)
+    for _ in ("unfinished", "finished"):
+        log = out / "metrics.jsonl"
+        flip(log, 8 * (log.read_bytes().index(b'"loss": ') + 8))
+        result = train()
+        assert curve(out) == curve(unbroken)
+        assert result.metrics["train_loss"] == folder.read_state(unbroken)["metrics"]["train_loss"]
+    assert len(list(out.glob("broken-metrics.jsonl*"))) == 2
+
+
+def test_a_flipped_bit_in_run_json_is_refused_or_harmless(train, unbroken, out):
+    shutil.copytree(unbroken, out)
+    content, state, rng = (out / "run.json").read_bytes(), folder.read_state(out), random.Random(0)
+    deciding = ("run_id", "step", "checkpoint_step", "trained", "final_checkpoint", "done", "defaults", "starts")
+    for _ in range(500):
+        flip(out / "run.json", rng.randrange(8 * len(content)))
+        try:
+            found = folder.read_state(out)
+        except UserError as error:
+            assert "is damaged" in str(error)
+        else:
+            assert [found[key] for key in deciding] == [state[key] for key in deciding]
+        (out / "run.json").write_bytes(content)
+    (out / "run.json").write_bytes(content.replace(b'"checkpoint-6"', b'"checkpoint-4"'))
+    before = snapshot(out)
+    with pytest.raises(UserError, match="Delete it"):
+        train()
+    assert snapshot(out) == before
+
+
+def test_the_hook_deletes_no_damaged_checkpoint(unbroken, out):
+    from hftrain.hooks import delete_checkpoints
+
+    shutil.copytree(unbroken, out)
+    flip(out / "checkpoint-3/optimizer.pt")
+    delete_checkpoints(hftrain.RunResult(out, metrics={}, config={}))
+    assert saved_steps(out) == [3, 6]
