@@ -212,7 +212,7 @@ def test_long_texts_fit_an_encoder_that_counts_positions_from_two(case, tmp_path
 
 def test_a_moving_average_and_a_reference_model_under_zero3(case, tmp_path):
     pytest.importorskip("deepspeed")
-    from scripts.kill_test import ZERO3
+    from scripts.kill_cases import ZERO3
 
     (tmp_path / "zero3.json").write_text(json.dumps(ZERO3))
     words = [*case("dpo"), "callbacks.ema._target_=hftrain.methods.ema.Ema", "args.learning_rate=1e-3"]
