@@ -42,10 +42,13 @@ def parse_yaml(source: str | IO[str], key: Key = ()) -> Any:
 def read_yaml(path: Path, key: Key = ()) -> Any:
     with path.open(encoding="utf-8") as file:
         values = parse_yaml(file, key)
+    return with_losses_marked({} if values is None else values, path.read_text(encoding="utf-8"))
+
+
+def with_losses_marked(values: Any, text: str) -> Any:
+    """Format 1 also redacted within text. Mark that in a stored config, so that such text is never used."""
     is_stored = isinstance(values, dict) and {"method", "packing", "save_final_model", "dry_run"} <= values.keys()
-    if is_stored and _MARKS_ARE_TEXT not in path.read_text(encoding="utf-8"):  # Format 1 also redacted within text.
-        return map_settings(_marked_as_removed, values)
-    return {} if values is None else values
+    return map_settings(_marked_as_removed, values) if is_stored and _MARKS_ARE_TEXT not in text else values
 
 
 def to_yaml(values: dict[str, Any], interpolations: Collection[str] = ()) -> str:

@@ -58,8 +58,8 @@ def missing_details(row: dict[str, Any], used: list[str]) -> list[str]:
     taken = paths(used, row)
     return [
         name
-        for name, value in leaves(row).items()
-        if _PROMPT_DETAILS & set(path_of(name)) and not is_empty(value)
+        for name in leaves(row)
+        if _PROMPT_DETAILS & set(path_of(name))
         if not any(path_of(name)[: len(path)] == path for path in taken)
     ]
 
@@ -102,7 +102,6 @@ def _by_name(part: str, row: dict[str, Any], fields: dict[str, Any], taken: list
         for column in row:
             if plain_name(column) == usual and column not in taken and not is_empty(row[column]):
                 return column if is_chat(row[column]) else words_inside(column, row[column])
-        for name, value in fields.items():
-            if path_of(name)[-1] == usual and name not in taken and isinstance(value, str | int | float):
-                return name
-    return None
+    nested = [name for name, value in fields.items() if name not in taken and isinstance(value, str | int | float)]
+    nested = [name for name in nested if path_of(name)[-1] in _USUAL_NAMES[part]]
+    return nested[0] if len(nested) == 1 else None

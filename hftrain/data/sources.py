@@ -66,7 +66,8 @@ class Source:
 
     def _probably_forgotten(self, first: Record, unused: list[str]) -> tuple[list[str], str]:
         parts = first.parts
-        details = missing_details(first.columns, [*parts.values(), *self.config.ignore])[:10]
+        details = missing_details(first.columns, [*parts.values(), *self.config.ignore])
+        details = [field for field in details if any(_within(field, name) for name in unused)][:10]
         if details and parts.keys() & {"prompt", "messages"}:
             advice = f": the prompt leaves out {', '.join(details)}. If the model needs that, "
             if "prompt" not in parts or (first.messages and len(first.messages) > 3):
@@ -155,7 +156,7 @@ def check_first_rows(data: DataConfig, purpose: Purpose = CHATS) -> None:
 
 def refuse_row(error: RowError) -> None:
     if re.search(
-        r"data\.(columns|ignore|literal)", str(error)
+        r"data\.(columns|ignore|literal)|not evident", str(error)
     ):  # The remedy is a setting, and skipping would leave out every row.
         raise error from None
     raise UserError(f"{error}\nTo leave out such rows and count them, set data.skip_bad_rows=true.") from None
@@ -170,7 +171,8 @@ def _within(field: str, column: str) -> bool:
 
 
 def _default_name(config: SourceConfig) -> str:
-    steps = [step for step in config.path.split("?")[0].split("/") if re.match(r"[^\W_]", step) and "*" not in step]
+    path = public_url(config.path) if _is_url(config.path) else config.path
+    steps = [step for step in path.split("?")[0].split("/") if re.match(r"[^\W_]", step) and "*" not in step]
     return re.sub(r"[^\w-]+", "_", config.subset or (steps[-1].split(".")[0] if steps else "data"))
 
 

@@ -15,6 +15,7 @@ from hftrain.data.summary import count_lines
 from hftrain.publish.chart import line_chart
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
 from hftrain.runs.scores import EVALUATION, quality_scores
+from hftrain.runs.secrets import redact
 
 _TRAINING_CURVES = {
     "loss": "Training loss",
@@ -93,7 +94,7 @@ def _read(folder: Path, name: str) -> RunView:
     for before, row in pairwise(row for row in rows if "num_tokens" in row):  # TRL logs only the running total.
         if (seconds := row["elapsed"] - before["elapsed"]) > 0:
             row.setdefault("tokens_per_second", (row["num_tokens"] - before["num_tokens"]) / seconds)
-    return RunView(name, state, flatten(read_config(folder)), rows, evaluation)
+    return RunView(name, state, flatten(redact(read_config(folder))), rows, evaluation)
 
 
 def _settings(runs: list[RunView]) -> list[str]:

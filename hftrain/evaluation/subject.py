@@ -8,7 +8,9 @@ from typing import Any
 import yaml
 
 from hftrain.config.compose import load_config, overridden_keys
+from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config, PeftConfig
+from hftrain.config.yaml_text import with_losses_marked
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.models.source import adapter_config, model_file, resolve_model
@@ -91,6 +93,7 @@ def _from_model(name: str, overrides: Sequence[str]) -> Subject:
         config.data.train = None
     if "data.system" not in overridden_keys(overrides):
         config.data.system = saved.get("data", {}).get("system")
+        refuse_removed_secrets({"data": {"system": config.data.system}})
     base = {"name": saved.get("model", {}).get("name"), "revision": saved.get("model", {}).get("revision")}
     if adapter:
         base = {"name": adapter["base_model_name_or_path"], "revision": adapter.get("revision")}
@@ -107,7 +110,7 @@ def _describe(name: str, revision: str | None) -> tuple[dict[str, Any] | None, d
         adapter = adapter_config(name, revision)
         text = model_file(name, CONFIG, revision)
     try:
-        saved = yaml.safe_load(text)
+        saved = with_losses_marked(yaml.safe_load(text), text.decode(errors="replace"))
     except yaml.YAMLError:
         saved = {}
     ours = isinstance(saved, dict) and all(isinstance(saved.get(key), dict) for key in ("method", "model", "data"))

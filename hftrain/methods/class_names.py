@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 from hftrain.console import log
 from hftrain.data.cells import as_number
-from hftrain.errors import UserError
+from hftrain.data.records import RowError
 
 _WHOLE_NUMBER = re.compile(r"\+?(-?(?:0|[1-9]\d*))(?:\.0+)?")
 _LIST = re.compile(r"""\[(\s*["'\d\[{].*|.*,.*|\s*)\]|\{\s*["'].*\}""", re.DOTALL)
@@ -21,15 +21,16 @@ def class_key(label: str) -> str:
     return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(words)) else words
 
 
-def class_names(found: Counter[str]) -> list[str]:
-    """One name for each class: its most common spelling."""
+def class_names(found: Counter[str], places: dict[str, str]) -> list[str]:
+    """One name for each class: its most common spelling. `places` has the first row with each label."""
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for label, count in found.items():
         if key := class_key(label):
             spellings[key][label] += count
     counts = Counter({key: group.total() for key, group in spellings.items()})
-    _refuse_scores(counts)
-    _refuse_lists(counts)
+    if problem := _as_scores(counts) or _as_lists(counts):
+        key, cause = problem
+        raise RowError(places[next(iter(spellings[key]))], f"{cause} {_WAY_OUT}")
     names = {key: min(group, key=lambda s: (-group[s], len(s), s)).strip() for key, group in spellings.items()}
     merged = [f"{', '.join(map(repr, group))} as {names[key]!r}" for key, group in spellings.items() if len(group) > 1]
     if merged:
@@ -44,36 +45,33 @@ def in_order(names: list[str]) -> list[str]:
     return sorted(names, key=int if all(name.removeprefix("-").isdecimal() for name in names) else str)
 
 
-def _refuse_scores(counts: Counter[str]) -> None:
+def _as_scores(counts: Counter[str]) -> tuple[str, str] | None:
+    """A label that shows these to be scores, and what to do about it."""
     numbers = {key: number for key in counts if (number := as_number(key)) is not None}
     if 2 * len(numbers) <= len(counts):
-        return
-    # With commas alone, "1,2" may as well be two labels.
-    fractions = [
-        key for key, number in numbers.items() if number % 1 and ("," not in key or not _is_joined(key, counts))
-    ]
+        return None
+    # "1,2" is two labels if each is one by itself.
+    pairs = {key for key in numbers if "," in key and all(part in counts for part in key.split(","))}
+    fractions = [key for key, number in numbers.items() if number % 1 and key not in pairs]
     is_numbering = max(numbers.values()) - min(numbers.values()) < len(numbers)
     rare = len(numbers) > _FEW and 2 * sum(counts[key] == 1 for key in numbers) > len(numbers) and not is_numbering
-    if fractions or rare:
-        raise UserError(
-            f"The labels look like scores, not classes: {len(counts):,} values such as "
-            f"{', '.join((fractions or list(numbers))[:3])}. Scores need method=regress, which hftrain does not have "
-            f"yet; until then, group them into named classes. {_WAY_OUT}"
-        )
+    if not (examples := fractions or (list(numbers) if rare else [])):
+        return None
+    return examples[0], (
+        f"the labels look like scores, not classes: {len(counts):,} values such as {', '.join(examples[:3])}. Scores "
+        "need method=regress, which hftrain does not have yet; until then, group them into named classes."
+    )
 
 
-def _refuse_lists(counts: Counter[str]) -> None:
-    parts = Counter(part for key in counts for part in set(_SEPARATOR.split(key)))
-    if lists := [key for key in counts if _LIST.fullmatch(key) or _is_joined(key, counts, parts)]:
-        raise UserError(
-            f"Some labels look like lists of labels, such as '{max(lists, key=len)[:80]}'. Several labels for a row "
-            f"need method=multilabel, which hftrain does not have yet; until then, keep one. {_WAY_OUT}"
-        )
-
-
-def _is_joined(key: str, counts: Counter[str], parts: Counter[str] | None = None) -> bool:
+def _as_lists(counts: Counter[str]) -> tuple[str, str] | None:
     """`bug, billing` is two labels if either is a label by itself, or if both recur. `Paris, France` is one."""
-    pieces = _SEPARATOR.split(key)
-    if parts is None:
-        return all(piece in counts for piece in pieces)
-    return len(pieces) > 1 and (any(piece in counts for piece in pieces) or all(parts[piece] > 1 for piece in pieces))
+    pieces = {key: _SEPARATOR.split(key) for key in counts}
+    mentions = Counter(piece for own in pieces.values() for piece in set(own))
+    for key, own in pieces.items():
+        recur = any(piece in counts for piece in own) or all(mentions[piece] > 1 for piece in own)
+        if _LIST.fullmatch(key) or (len(own) > 1 and recur):
+            return key, (
+                f"its label '{key[:80]}' looks like a list. Several labels for a row need method=multilabel, which "
+                "hftrain does not have yet; until then, keep one for each row."
+            )
+    return None

@@ -25,12 +25,17 @@ class ClassifyEncoder(Encoder):
     schema = pa.schema({"input_ids": IDS, "token_type_ids": IDS, "label": pa.int32()})
 
     def fit(self, records: Iterable[Record]) -> None:
-        found = Counter(record.label for record in records if record.label)
+        found: Counter[str] = Counter()
+        places: dict[str, str] = {}
+        for record in records:
+            if record.label:
+                found[record.label] += 1
+                places.setdefault(record.label, record.place)
         known = self._labels_of_model()
         # A trained head keeps its classes and their order, even those that differ only in their spelling.
         exact = self.config.data.classes == "as_written" or len(set(map(class_key, known))) < len(known)
         self._key = str if exact else class_key
-        names = list(found) if exact else class_names(found)
+        names = list(found) if exact else class_names(found, places)
         if len(names) == 1:
             raise UserError(f"method=classify needs at least two labels, but every row has '{names[0]}'.")
         self.labels = known if set(map(self._key, names)) <= set(map(self._key, known)) else in_order(names)

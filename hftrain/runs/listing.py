@@ -12,6 +12,7 @@ from hftrain.config.identity import flatten
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean
 from hftrain.runs.folder import STATE, is_live, read_config, read_metrics, read_state
+from hftrain.runs.secrets import redact
 
 _NOT_COMPARED = ("output_dir", "resume", "accept_changes", "time_limit", "tracking.", "slurm.")
 _LOWER_IS_BETTER = ("loss", "perplexity", "error")
@@ -22,7 +23,7 @@ def list_runs(root: Path, metric: str | None = None) -> list[dict[str, Any]]:
     runs, unreadable = [], []
     for folder in _find_runs(root):
         try:
-            runs.append((folder, read_state(folder), flatten(read_config(folder)), read_metrics(folder)))
+            runs.append((folder, read_state(folder), flatten(redact(read_config(folder))), read_metrics(folder)))
         except UserError as error:
             log.warning("%s", error)
             unreadable.append({"run": str(folder), "status": "unreadable"})

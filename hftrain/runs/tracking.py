@@ -54,7 +54,7 @@ def _wandb_run(config: Config, about: dict[str, Any], state: dict[str, Any]) -> 
         "dir": folder,
         "project": config.tracking.project or os.environ.get("WANDB_PROJECT", "hftrain"),
         "group": config.tracking.group,
-        "name": config.tracking.name or config.args.get("run_name") or os.environ.get("WANDB_NAME", folder.name),
+        "name": about["tracking"]["name"] or about["args"].get("run_name") or os.environ.get("WANDB_NAME", folder.name),
         "config": about,
         "allow_val_change": True,
     }

@@ -121,6 +121,8 @@ def test_every_bundled_template():
                 path, calls, [TOOL], [("get_weather", "Oslo"), ("Take one",)], ["Umbrella", "drizzle"]
             ):
                 tools.add(path.stem)
+                assert trained(path, calls, [TOOL["function"]]) == trained(path, calls, [TOOL])
+                assert trained(path, calls, [{"name": "get_weather"}]) == trained(path, calls, [TOOL])
         except Exception as error:
             error.add_note(f"template: {path.name}")
             raise

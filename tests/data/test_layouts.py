@@ -306,6 +306,13 @@ def test_a_suggested_mapping_is_right_when_pasted(inspect, rows, examples):
     assert result.trained == ["Lima"] * examples and "What is big?" in result.text and "Lima is big." in result.text
 
 
+def test_a_hint_keeps_a_detail_that_only_later_rows_fill(inspect):
+    rows = [{"task": "Add", "instances": [{"input": text, "output": "3"}]} for text in ("", "1 and 2")]
+    with pytest.raises(UserError) as error:
+        inspect(rows)
+    assert "1 and 2" in inspect(rows, *pasted(error)).text
+
+
 def test_a_hint_suits_the_method_and_does_not_guess_wildly(inspect):
     rows = [{"team": "red", "words": "a long ticket"}, {"team": "blue", "words": "another ticket"}]
     with pytest.raises(UserError) as error:

@@ -182,3 +182,9 @@ def test_a_template_that_rewrites_every_turn_has_a_limit(monkeypatch):
     monkeypatch.setattr(answer_spans, "MAX_RENDERINGS", 10)
     tokenizer = masker_for(template("qwen3"))[1].tokenizer
     assert "the limit is 10 answers" in marked(tokenizer, long_chat(random.Random(0), 30, [TOOL]), [TOOL])
+
+
+def test_reasoning_is_given_under_the_name_that_the_template_reads(inspect):
+    text = TOOL_TEMPLATE.replace("{{ m.content }}", "{% if m.thinking %}({{ m.thinking }}){% endif %}{{ m.content }}")
+    row = {"prompt": "2+2?", "reasoning": "Ponder.", "completion": "Four"}
+    assert inspect([row], f"model.chat_template={text}").trained == ["(Ponder.)Four"]

@@ -25,7 +25,7 @@ from tests.methods.cases import trainer_for
     ],
 )
 def test_spellings_of_one_class(labels, classes):
-    assert in_order(class_names(Counter(labels))) == classes
+    assert in_order(class_names(Counter(labels), dict.fromkeys(labels, "line 2"))) == classes
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,8 @@ def test_spellings_of_one_class(labels, classes):
     ],
 )
 def test_scores_and_lists_are_refused(labels, method):
-    with pytest.raises(UserError, match=rf"method={method}.*data\.classes=as_written"):
-        class_names(Counter(labels))
+    with pytest.raises(UserError, match=rf"line 2: .*method={method}.*data\.classes=as_written"):
+        class_names(Counter(labels), dict.fromkeys(labels, "line 2"))
 
 
 def test_held_out_rows_may_spell_a_class_differently(case, tmp_path):

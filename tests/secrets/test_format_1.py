@@ -10,6 +10,7 @@ import hftrain
 from hftrain.cli import sweep
 from hftrain.cli.main import main
 from hftrain.config.compose import load_config
+from hftrain.evaluation.subject import find_subject
 from hftrain.runs.changes import check_settings, settings_of
 from hftrain.runs.folder import read_config
 
@@ -99,3 +100,12 @@ def test_text_that_was_redacted_is_asked_for(capsys):
         assert "data.system=VALUE" in capsys.readouterr().err
     hftrain.train(["run/config.yaml", f"data.system={PROMPT}", "time_limit=null", "accept_changes=true"])
     assert read_config("run/final")["data"]["system"] == load_config(["run/config.yaml"]).data.system == PROMPT
+
+
+def test_a_released_exports_damaged_system_prompt_is_not_used(tmp_path):
+    model = shutil.copytree(FORMAT_1 / "model", tmp_path / "final")
+    stored = (FORMAT_1 / "run" / "config.yaml").read_text()
+    (model / "config.yaml").write_text(stored.replace("\n  system: null\n", "\n  system: See /help?key=<redacted>\n"))
+    with pytest.raises(hftrain.UserError, match=r"data\.system=VALUE"):
+        find_subject(str(model), [])
+    assert find_subject(str(model), ["data.system=Hi"]).trained.config.data.system == "Hi"
