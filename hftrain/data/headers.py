@@ -8,6 +8,7 @@ from itertools import islice, zip_longest
 
 from hftrain.config.data import Columns
 from hftrain.data.decoding import UNDECODED, is_undecoded
+from hftrain.data.fields import named_fields, path_of
 from hftrain.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from hftrain.data.notices import excerpt, warn_once
 from hftrain.data.records import Row, RowError
@@ -67,9 +68,8 @@ def find_header(table: list[list[str]], columns: Columns) -> Header:
 
 
 def _configured_names(columns: Columns) -> set[str]:
-    specs = [spec for _, spec in columns if isinstance(spec, str)]
-    specs += [field for spec in specs for field in re.findall(r"\{([^{}]+)\}", spec)]
-    return {plain_name(name) for spec in specs for name in (spec, re.split(r"[.\[]", spec)[0])}
+    fields = [field for _, spec in columns if spec for field in named_fields(spec)]
+    return {name for field in fields for name in (plain_name(field), path_of(field)[0])}
 
 
 def _choose(rows: list[_Row]) -> tuple[_Row, _Row | None]:
