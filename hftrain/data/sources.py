@@ -27,7 +27,8 @@ from hftrain.errors import UserError, did_you_mean
 
 Part = Literal["train", "eval"]
 _DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}
-_NOT_DATA = re.compile(r"(^|/)(\.|~\$|__MACOSX)|(^|/)(readme|licen[cs]e|dataset_infos?)(\.\w+)?$", re.IGNORECASE)
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX)")
+_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
 
 @dataclass
@@ -221,8 +222,9 @@ def _folder_files(folder: Path, config: SourceConfig, part: Part, quiet: bool) -
     if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():  # From save_to_disk.
         return [folder / entry["filename"] for entry in json.loads((folder / "state.json").read_text())["_data_files"]]
     names = {path: path.relative_to(folder).as_posix() for path in sorted(folder.rglob("*")) if path.is_file()}
-    found = [path for path, name in names.items() if not _NOT_DATA.search(name)]
+    found = [path for path, name in names.items() if not _HIDDEN.search(name)]
     paths = [path for path in found if suffix(path.name) in ROW_SUFFIXES | DOCUMENT_SUFFIXES]
+    paths = [path for path in paths if not _NOT_DATA.fullmatch(path.name)]
     # A folder with train.csv beside test.csv must not train on both.
     splits = {
         split: [

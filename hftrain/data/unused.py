@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from functools import lru_cache
 from typing import Any
 
 from hftrain.data.cells import as_number, is_empty, snake_name, yes_or_no
@@ -35,9 +36,18 @@ def is_media(name: str, value: Any) -> bool:
     return bool(_MEDIA_NAME.fullmatch(snake_name(name))) or _holds_media(value)
 
 
+@lru_cache(4096)
+def _is_telling(name: str) -> bool:
+    """Whether a value of this name could change what is learnt. Most cannot, and need no closer look."""
+    is_listed = name in _GRADES or name in _HISTORIES or name == "margin"
+    return is_listed or any(names.fullmatch(name) for names in (_MEDIA_NAME, _WEIGHT, _SKIP, _VERDICT))
+
+
 def _holds_media(value: Any) -> bool:
     if isinstance(value, str):
-        return value.startswith(("data:image/", "data:audio/")) or bool(len(value) < 500 and _MEDIA_FILE.search(value))
+        return value.startswith(("data:image/", "data:audio/")) or bool(
+            len(value) < 500 and _MEDIA_FILE.search(value[-6:])
+        )
     if isinstance(value, dict):
         return "sampling_rate" in value or any(is_media(str(key), item) for key, item in value.items())
     return any(map(_holds_media, value)) if isinstance(value, list) else isinstance(value, bytes)
@@ -80,7 +90,7 @@ class Unused:
             if read and (path in read or path.partition(".")[0] in read):
                 continue
             name = snake_name(path.rpartition(".")[2])
-            if not self._is_ignored(path):
+            if (_is_telling(name) or _holds_media(values)) and not self._is_ignored(path):
                 if (
                     path in record.columns
                     and not self._passed_on
