@@ -28,6 +28,9 @@ class SaveModelSettings(TrainerCallback):
         # Trainer resumes every subfolder of a checkpoint as an adapter, and would go on saving the stale average.
         if isinstance(model, peft.PeftModel) and "ema" in model.peft_config:
             model.delete_adapter("ema")
+        # Trainer copies the tokenizer's padding token into the config, and Youtu zeroes that row whenever it is loaded.
+        if getattr(getattr(model, "config", None), "model_type", None) == "youtu" and model.can_generate():
+            model.config.pad_token_id = None
 
     def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
         if not (args.should_save and isinstance(model, peft.PeftModel)):

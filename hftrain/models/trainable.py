@@ -59,6 +59,8 @@ def load_trainable(
     else:
         grow_embeddings(model, vocabulary)
         model = add_adapter(model, config, new_token_ids)
+    if config.peft.name != "none" and model.config.model_type == "reformer":
+        model.enable_input_require_grads()  # Its reversible layers have no backward pass otherwise.
     if config.peft.name != "none" and (args.bf16 or args.fp16) and engine_name() != "deepspeed":
         for parameter in model.parameters():  # PEFT does this for LoRA's matrices, but not for modules_to_save.
             if parameter.requires_grad:

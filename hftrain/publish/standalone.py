@@ -68,14 +68,14 @@ def _rewrite(folder: Path, config: Config, dtype: str) -> None:
     """Replace the folder's weights with merged or converted ones."""
     import torch
 
-    from hftrain.models.load import load_trained
+    from hftrain.models.load import load_trained, merged
 
     kind, trust = config.method.model, config.model.trust_remote_code
     tokenizer = load_tokenizer(folder, trust)
     model = load_trained(folder, kind, trust)
     source = expected = probe_logits(model, tokenizer)
     if hasattr(model, "merge_and_unload"):
-        model = _merge(model)
+        model = merged(model)
         _check_logits(probe_logits(model, tokenizer), source, "the merged model")
     if dtype != "float32":
         for weight in model.parameters():
@@ -95,22 +95,6 @@ def _rewrite(folder: Path, config: Config, dtype: str) -> None:
     reloaded = probe_logits(load_trained(folder, kind, trust), tokenizer)
     _check_logits(reloaded, expected, "the reloaded model")
     log.info("Logits differ from the source's by at most %.1e, in %s.", (reloaded - source).abs().max(), dtype)
-
-
-def _merge(model: Any) -> Any:
-    """An adapter may change the embeddings and the head differently, and then they can no longer be one tensor."""
-    import torch
-
-    base = model.get_base_model()
-    head, embeddings = base.get_output_embeddings(), base.get_input_embeddings()
-    if head is not None and any(hasattr(layer, "lora_A") for layer in (head, embeddings)):
-        inner = head.get_base_layer() if hasattr(head, "lora_A") else head
-        inner.weight = torch.nn.Parameter(inner.weight.clone())
-    merged = model.merge_and_unload()
-    head, embeddings = merged.get_output_embeddings(), merged.get_input_embeddings()
-    if head is not None and not head.weight.equal(embeddings.weight):
-        merged.config.tie_word_embeddings = False
-    return merged
 
 
 def _check_logits(found: Any, expected: Any, subject: str) -> None:

@@ -14,7 +14,9 @@ from tests import families, tiny
         ("llama4_text", "packed"),
         ("gemma4_unified", "packed"),  # Its mask function reads the row's tokens.
         ("mllama", "packed"),  # AutoModelForCausalLM does not know the config that it saves.
+        ("youtu", "packed"),  # It zeroes its padding token's embedding when it is loaded.
         ("mamba", "padded"),
+        ("zamba2", "padded"),  # Its layers share weights, but not adapters.
         ("cpmant", "refused"),  # It sees later tokens.
         ("emu3", "refused"),  # transformers loads none of its weights.
     ],
