@@ -24,7 +24,7 @@ from hftrain.runs.best import whole_best
 from hftrain.runs.changes import settings_of
 from hftrain.runs.exported import weight_checksums
 from hftrain.runs.flow import Checkpointing, StepFlow
-from hftrain.runs.metrics import MetricsLog, log_mark, rebuilt_rows, summarize
+from hftrain.runs.metrics import MetricsLog, log_mark, rebuilt_rows, rows_before, summarize
 from hftrain.runs.order import KeepEpochOrder, shuffles_with_global_generator
 from hftrain.runs.progress import ProgressReport
 from hftrain.runs.record import Record, environment, first_state, keep_as, logging_to, now, write_config
@@ -206,8 +206,7 @@ class Run:
         if start.checkpoint and start.step == state.max_steps and start.settings_changed:
             raise UserError(no_step_left(start.checkpoint))
         if is_main_process() and not (start.checkpoint and self._repair_metrics(start.checkpoint, start.facts)):
-            rows = files.read_metrics(start.checkpoint.parent) if start.checkpoint else []
-            files.write_metrics(self.folder, [row for row in rows if row["step"] <= start.step])
+            files.write_metrics(self.folder, rows_before(start.checkpoint, start.facts) if start.checkpoint else [])
         if start.checkpoint and start.step == state.max_steps:
             if is_main_process() and start.checkpoint.parent != self.folder:
                 copy = shutil.copytree(start.checkpoint, self.folder / ".copying", dirs_exist_ok=True)

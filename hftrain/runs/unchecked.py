@@ -42,7 +42,20 @@ def is_readable(path: Path) -> bool:
                 safe_open(path, "numpy")
             elif path.suffix in (".pt", ".pth", ".bin") and any(map(path.match, _TORCH_FILES)):
                 with zipfile.ZipFile(file) as archive:
-                    return archive.testzip() is None
+                    return archive.testzip() is None and _torch_can_open(path)
+        except (ImportError, MemoryError):
+            raise
         except Exception:  # A damaged header makes these readers fail in many ways.
             return False
+    return True
+
+
+def _torch_can_open(path: Path) -> bool:
+    """Its reader minds some fields of a zip file that Python's ignores."""
+    import torch
+
+    try:
+        torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # Any other is about the objects inside, which their checksums have vouched for.
+        return "PytorchStreamReader" not in str(error)
     return True

@@ -6,11 +6,13 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 import hftrain
 from hftrain import UserError
 from hftrain.commands import chat, evaluate, export, push
 from hftrain.runs import checkpoints, checksums, folder
+from hftrain.runs.unchecked import is_readable
 from tests.runs.helpers import at, curve, flip, same_weights, saved_steps, scored, snapshot
 
 FORMAT_1 = Path(__file__).parent / "format_1"
@@ -82,6 +84,16 @@ def test_format_1_is_checked_as_far_as_its_files_allow(tmp_path, name, bit):
         assert name in checkpoints.why_broken(path)
 
 
+def test_no_flip_lets_an_unloadable_file_of_format_1_pass(tmp_path):
+    checkpoint = shutil.copytree(FORMAT_1 / "run/checkpoint-2", tmp_path / "checkpoint-2")
+    path, rng = checkpoint / "scheduler.pt", random.Random(0)
+    content, expected = path.read_bytes(), torch.load(path)
+    for _ in range(300):
+        flip(path, rng.randrange(8 * len(content)))
+        assert not is_readable(path) or torch.load(path) == expected
+        path.write_bytes(content)
+
+
 def test_a_damaged_checkpoint_does_not_count_among_those_kept(train, out):
     train("args.save_steps=1", "args.save_total_limit=2", *at(6, "flip_previous"))
     assert saved_steps(out) == [4, 6] and (out / "broken-checkpoint-5").is_dir()
@@ -143,6 +155,14 @@ def test_a_damaged_log_is_rebuilt(train, interrupt, out, unbroken):
         assert curve(out) == curve(unbroken)
         assert result.metrics["train_loss"] == folder.read_state(unbroken)["metrics"]["train_loss"]
     assert len(list(out.glob("broken-metrics.jsonl*"))) == 2
+
+
+def test_a_damaged_row_after_the_checkpoint_is_not_kept(train, interrupt, out, unbroken):
+    interrupt(3)
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 0, "loss": 1.0}\n')  # A 4 with one bit flipped.
+    train()
+    assert curve(out) == curve(unbroken)
 
 
 def test_a_flipped_bit_in_run_json_is_refused_or_harmless(train, unbroken, out):
