@@ -116,7 +116,8 @@ def train_and_compare(folder: Path, tuning: str) -> str:
     if tuning == "lora":
         plain = peft.PeftModel.from_pretrained(plain, run / "final", is_trainable=True)
         compare("lora: PEFT's loss of final/", held_out_loss(plain), logged["eval_loss"])
-        plain.enable_input_require_grads()  # For reversible layers.
+        if plain.config.model_type == "reformer":
+            plain.enable_input_require_grads()  # Its reversible layers have no backward pass otherwise.
         for name, weight in plain.named_parameters():
             if "lora_B" in name:  # The only weights that a first step changes.
                 weight.data.zero_()
