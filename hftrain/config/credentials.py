@@ -5,8 +5,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from hftrain.config.embedded import URL, in_argument, in_shell_line, with_marks
 from hftrain.config.roles import Key, Role, each_setting, goes_with_the_model, is_credential, map_settings, role_of
-from hftrain.config.urls import REDACTED, access_values, credentials_in, is_url, redact_url
+from hftrain.config.urls import REDACTED, credentials_in, is_url, redact_url
 from hftrain.errors import UserError
 from hftrain.masking import mask
 
@@ -14,10 +15,6 @@ REDACTED_IN_TEXT = "<redacted secret>"
 """Text may say `<redacted>` of its own accord, so a secret that was taken out of text leaves another mark."""
 
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
-_URL_IN_LINE = re.compile(r"(?<![a-z0-9+.-])[a-z][a-z0-9+.-]*://[^\s'\"]*[^\s'\".,:;)]", re.IGNORECASE)
-_SHELL_WORD = r"""(?P<value>'[^']*'|"[^"]*"|[^\s'";&|]+)"""
-_ASSIGNMENT = re.compile(rf"(?<![\w?&-])(?:--(?P<option>[\w-]+)[= ]|(?P<variable>[\w-]+)(?:=|: )){_SHELL_WORD}")
-_AUTHORIZATION = re.compile(r"(\b(?:Bearer|Basic) )[\w.~+/=-]{12,}|((?<!\S)(?:-u|--user) ['\"]?[^\s:$]+:)[^\s'\"$]{4,}")
 _MIN_SECRET_IN_TEXT = 12  # A shorter value would match ordinary words.
 _MIN_SECRET_IN_MESSAGE = 6
 
@@ -35,8 +32,8 @@ def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = reda
             return _without_known_secrets(url(value), REDACTED) if is_url(value) else redact_urls(value)
         if role is Role.COMMAND:
             return redact_line(value)
-        for secret in _quoted_credentials(value) if role is Role.ARGUMENT else ():
-            value = value.replace(secret, REDACTED_IN_TEXT)
+        if role is Role.ARGUMENT:
+            value = with_marks(value, in_argument(value), REDACTED_IN_TEXT)
         return _without_known_secrets(value, REDACTED_IN_TEXT)
 
     return map_settings(redact, values, key)
@@ -44,22 +41,12 @@ def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = reda
 
 def redact_line(line: str) -> str:
     """A shell line or a message, without the credentials in its URLs, headers and assignments."""
-
-    def assignment(found: re.Match[str]) -> str:
-        value = found["value"].strip("'\"")
-        is_indirect = value.startswith(("$", "`")) or value in ("Bearer", "Basic")
-        if is_indirect or not is_credential(found["option"] or found["variable"], value):
-            return found[0]
-        return found[0].removesuffix(found["value"]) + REDACTED
-
-    line = _AUTHORIZATION.sub(lambda found: (found[1] or found[2]) + REDACTED, redact_urls(line))
-    return _ASSIGNMENT.sub(assignment, line)
+    line = redact_urls(line)
+    return with_marks(line, in_shell_line(line), REDACTED)
 
 
 def redact_urls(message: str) -> str:
-    return _without_known_secrets(
-        _URL_IN_LINE.sub(lambda found: redact_url(found[0], in_shell=True), message), REDACTED
-    )
+    return _without_known_secrets(URL.sub(lambda found: redact_url(found[0], in_shell=True), message), REDACTED)
 
 
 def known_secrets(text: str) -> dict[str, str]:
@@ -79,11 +66,12 @@ def mask_credentials(values: Any, key: Key = ()) -> None:
         if role is Role.CREDENTIAL:
             pieces[text] = REDACTED
         elif role in (Role.LOCATION, Role.COMMAND):
-            for url in [text] if is_url(text) else _URL_IN_LINE.findall(text):
+            for url in [text] if is_url(text) else URL.findall(text):
                 pieces |= credentials_in(url)
-            pieces[text] = str(redact_settings(value, name))
         if role is not Role.TEXT:
-            pieces |= dict.fromkeys(_quoted_credentials(text), REDACTED)
+            spans = [*in_argument(text), *(in_shell_line(text) if role is Role.COMMAND else ())]
+            pieces |= {text[start:end]: REDACTED for start, end in spans if end - start >= _MIN_SECRET_IN_TEXT}
+            pieces.setdefault(text, str(redact_settings(value, name)).replace(REDACTED_IN_TEXT, REDACTED))
         for secret, shown in pieces.items():
             if secret != shown and len(secret) >= _MIN_SECRET_IN_MESSAGE:
                 mask(secret, shown)
@@ -128,15 +116,9 @@ def has_lost_a_secret(key: Key, value: Any) -> bool:
     return REDACTED_IN_TEXT in value or (REDACTED in value and role not in (Role.TEXT, Role.ARGUMENT))
 
 
-def _quoted_credentials(text: str) -> list[str]:
-    """Those of the links and headers within an argument, such as a hook's message. `?key=billing` is too short."""
-    values = [value for url in _URL_IN_LINE.findall(text) for value in access_values(url)]
-    values += re.findall(r"\bBearer ([\w.~+/=-]+)", text)
-    return [value for value in values if len(value) >= _MIN_SECRET_IN_TEXT and re.search(r"\d", value)]
-
-
 def _is_secret_variable(name: str, value: str) -> bool:
-    return is_credential("token" if name.endswith("_TOKEN") else name, value)
+    """`PWD` holds a folder. In lower case, a name such as `PARTITION_KEY` counts only if its value looks like a key."""
+    return is_credential("token" if name.endswith("_TOKEN") else name.lower(), value) and not os.path.exists(value)
 
 
 def _without_known_secrets(text: str, mark: str) -> str:

@@ -25,11 +25,18 @@ class Role(Enum):
 _LOCATION_KEYS = re.compile(r"data\.(train|eval)(\.path)?|model\.name|output_dir|resume_from|slurm\.accelerate_config")
 _TEXT_KEYS = re.compile(r"(data|hub|method)\..*|model\.(new_tokens|revision|chat_template)|.*\._target_")
 _CREDENTIAL_NAME = re.compile(
-    r"^token$|(^|_)((hf|hub|api|auth|access|refresh|bot|bearer|session|github|gh|slack|wandb)_?token|api_?key"
-    r"|(access|secret|private|subscription)_?key|secret|password|passwd|passphrase|credentials?|auth|authorization|jwt"
-    r"|cookie|webhook(_url)?)$",
-    re.IGNORECASE,
+    r"token|pass|x_.*_(token|key)|.*(password|passwd)s?"
+    r"|(.*_)?((hf|hub|huggingface|api|auth|access|private|secret|subscription|license|signing"
+    r"|encryption|github|gh|gitlab|slack|wandb|comet|openai|anthropic|gemini|azure|aws)_?(token|key)"
+    r"|(refresh|bot|bearer|session|oauth|sas|app)_?token|(smtp|mail|email|db|pg|mysql|redis|s?ftp|ssh|proxy|user|admin)_?pass"
+    r"|secret|pwd|passphrase|passcode|credential|auth|authorization|bearer|jwt|cookie|webhook(_url)?)s?"
 )
+# These may be credentials or settings. The second pattern has those that are known to be settings.
+_AMBIGUOUS_NAME = re.compile(r"(.*_)?(token|keys?|pass|pat)")
+_SETTING_NAME = re.compile(
+    r"(.*_)?(pad|[be]os|unk|sep|cls|mask|start|stop|end|answer|sort|text|label|cache|public)_[a-z]+"
+)
+_FIELD_NAME = re.compile(r"[a-z]+\d{0,4}([_./]([a-z]+\d{0,4}|\d{1,8}))+")
 
 
 def role_of(key: Key, value: Any) -> Role:
@@ -38,7 +45,7 @@ def role_of(key: Key, value: Any) -> Role:
         return Role.LOCATION
     if _TEXT_KEYS.fullmatch(dotted):
         return Role.TEXT
-    if is_credential(key[-1], value) or (len(key) > 3 and key[-2] in ("credentials", "auth") and text):
+    if is_credential(key[-1], value) or (text and _holds_credentials(key[:-1])):
         return Role.CREDENTIAL
     if dotted == "slurm.setup" or key[-1] in ("command", "cmd"):
         return Role.COMMAND
@@ -55,10 +62,29 @@ def is_credential(name: str, value: Any) -> bool:
     """Whether an argument or an environment variable with this name and value holds a secret."""
     if value is None or isinstance(value, bool) or re.fullmatch(r"<[^>]*>|\[.*\]|\W*", text := str(value)):
         return False  # `token=</answer>` is a token of the vocabulary.
-    if _CREDENTIAL_NAME.search(name.replace("-", "_")) or re.fullmatch(r"([\w-]+: *)?Bearer (?=.*\d)\S{12,}", text):
+    words = _snake_case(name)
+    if re.match(r"(n|num|max|min)_", words) and text.isdigit():
+        return False
+    if _CREDENTIAL_NAME.fullmatch(words) or re.fullmatch(r"([\w-]+: *)?Bearer (?=.*\d)\S{12,}", text):
         return True
-    # Not every name that ends in "token": pad_token and eos_token are settings.
-    return name.lower().endswith("_token") and bool(re.fullmatch(r"(?=.*\d)[\w.~+/=:-]{12,}", text))
+    if not _AMBIGUOUS_NAME.fullmatch(words) or _SETTING_NAME.fullmatch(words) or re.match(r"[~.]*/[\w.-]+/", text):
+        return False
+    is_field = "key" in words and _FIELD_NAME.fullmatch(text)
+    return name.isupper() or (looks_generated(text) and not is_field)  # Capitals name an environment variable.
+
+
+def looks_generated(text: str) -> bool:
+    return bool(re.fullmatch(r"[\w.~+/=:-]{12,}", text, re.ASCII) and re.search(r"\d|[A-Za-z]{20}", text))
+
+
+def _holds_credentials(key: Key) -> bool:
+    """Whether this is an argument such as `auth` or `api_keys`. In `hooks.auth`, it is only a hook's name."""
+    is_argument = len(key) > 2 or (len(key) == 2 and key[0] in ("model", "tokenizer", "dataset", "trainer"))
+    return is_argument and key[-1].endswith(("s", "auth")) and bool(_CREDENTIAL_NAME.fullmatch(_snake_case(key[-1])))
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z\d])(?=[A-Z])|-", "_", name).lower()
 
 
 def map_settings(change: Callable[[Key, Any], Any], value: Any, key: Key = ()) -> Any:

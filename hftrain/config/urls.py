@@ -10,12 +10,15 @@ REDACTED = "<redacted>"
 
 _SCHEME = re.compile(r"[a-z][a-z0-9+.-]*://", re.IGNORECASE)
 _HOST = re.compile(r"(\[[^\]]+\]|[^\s/?#@:]*)(:\d+)?(?=[/?#]|\Z)")
-# Logins, and the parts of the signatures of S3, Google Cloud, CloudFront and Azure. A renewed link changes only these.
+_SECRET_PARAMETER = re.compile(
+    r".*(token|signature|credentials?|secret|password|passwd|jwt|auth|authorization|hmac|ticket|sig)"
+    r"|.*(api|access|auth|private|secret|subscription)[-_]?key([-_]?id)?|.*session([-_]?id)?|pwd|pass|bearer|sas",
+    re.IGNORECASE,
+)
+# Those, and the rest of the signatures of S3, Google Cloud, CloudFront and Azure. A renewed link changes only these.
 _ACCESS_PARAMETER = re.compile(
-    r"(x-)?(amz|goog|oss|oauth)[-_].*"
-    r"|.*(token|signature|credentials?|secret|password|passwd|jwt|auth|authorization|hmac|ticket|expires|expiry|sig)"
-    r"|.*(api|access|auth|private|secret|subscription)[-_]?key([-_]?id)?|.*session([-_]?id)?|googleaccessid"
-    r"|pwd|pass|bearer|sas|exp|nonce|policy|key-pair-id|s[eiprstv]|s[ipr][pt]|spr|ses|sk[eostv]|sk[ot]id",
+    rf"{_SECRET_PARAMETER.pattern}|(x-)?(amz|goog|oss|oauth)[-_].*|.*(expires|expiry)|googleaccessid"
+    r"|exp|nonce|policy|key-pair-id|s[eiprstv]|s[ipr][pt]|spr|ses|sk[eostv]|sk[ot]id",
     re.IGNORECASE,
 )
 # A key at one server, and a file's name at another.
@@ -27,8 +30,14 @@ _PLAIN_PARAMETER = re.compile(
     re.IGNORECASE,
 )
 _TOO_SHORT_FOR_A_SECRET = 4
+# One or two short words, a date, or a range of cells.
+_PLAIN_VALUE = re.compile(
+    r"[A-Za-z][a-z]{0,10}([-_:,.+ ]([A-Za-z][a-z]{0,10}|[A-Z]{2}))?|\d{4}-\d\d(-\d\d)?|[A-Z]{1,2}\d*:[A-Z]{1,2}\d*"
+)
+_HINT_OF_A_SECRET = re.compile(r"secret|pass|pw|token|key(?!word)|auth(?!or)|access|cred|login|^[kpt]=", re.IGNORECASE)
+_PATH_PARAMETER = re.compile(r"(?<=;)[^;/=]+=[^;/]*")
 _VARIABLE = re.compile(r"(\$?[\w-]+:)?\$(\w+|\{\w+\})")
-_SECRET_IN_PATH = re.compile(
+SECRET_IN_PATH = re.compile(
     r"((?:hooks\.slack\.com/\w+/|discord(?:app)?\.com/api/webhooks/|api\.telegram\.org/bot|;jsessionid=))[^?#]+",
     re.IGNORECASE,
 )
@@ -72,21 +81,26 @@ def split_url(url: str) -> Url:
 
 
 def redact_url(url: str, in_shell: bool = False) -> str:
-    """The URL with a mark in the place of each part that may be a credential. In a shell line, `$NAME` is none."""
+    """The URL with a mark in the place of each part that may be a credential. In a shell line, `$NAME` is none.
+
+    A fragment is never sent, so one that may be a credential is left out, and the URL still works.
+    """
 
     def is_variable(text: str) -> bool:
         return in_shell and bool(_VARIABLE.fullmatch(text))
 
+    def hide(item: str) -> str:
+        return item if _is_plain(item) or is_variable(_value(item)) else _with_value(item, REDACTED)
+
     parts = split_url(url)
+    is_plain_fragment = all(_is_plain(item if "=" in item else f"at={item}") for item in parts.fragment.split("&"))
     hidden = replace(
         parts,
-        login=REDACTED if _is_secret_login(parts) and not is_variable(parts.login) else parts.login,
-        place=_SECRET_IN_PATH.sub(rf"\1{REDACTED}", parts.place),
-        parameters=[
-            item if _is_plain(item) or is_variable(_value(item)) else _with_value(item, REDACTED)
-            for item in parts.parameters
-        ],
-        fragment=parts.fragment and REDACTED,
+        login=REDACTED if is_secret_login(parts) and not is_variable(parts.login) else parts.login,
+        place=_place(parts, hide),
+        parameters=[hide(item) for item in parts.parameters],
+        # In a shell line, what follows `#` may be more of the command.
+        fragment=parts.fragment if not parts.fragment or is_plain_fragment else REDACTED * in_shell,
     )
     return url if hidden == parts else str(hidden)
 
@@ -100,8 +114,8 @@ def unsigned_url(url: str, conceal: Callable[[str], str] = str) -> str:
     kept = [item for item in parts.parameters if not _ACCESS_PARAMETER.fullmatch(_name(item))]
     unsigned = replace(
         parts,
-        login="" if _is_secret_login(parts) else parts.login,
-        place=_SECRET_IN_PATH.sub(rf"\1{REDACTED}", parts.place),
+        login="" if is_secret_login(parts) else parts.login,
+        place=_place(parts, lambda item: item if _is_plain(item) else conceal(item)),
         parameters=[item if _is_plain(item) else conceal(item) for item in kept],
         fragment="",
     )
@@ -123,34 +137,42 @@ def comparable_url(url: str) -> str:
 def credentials_in(url: str) -> dict[str, str]:
     """Each piece that `redact_url` hides, with its delimiter or name, and what is shown in its place."""
     parts = split_url(url)
-    found = {item: _with_value(item, REDACTED) for item in parts.parameters if not _is_plain(item)}
-    if _is_secret_login(parts):
+    items = [*_PATH_PARAMETER.findall(parts.place), *parts.parameters]
+    found = {item: _with_value(item, REDACTED) for item in items if not _is_plain(item)}
+    if is_secret_login(parts):
         found[f"//{parts.login}@"] = f"//{REDACTED}@"
     return found | {url: redact_url(url)}
 
 
-def access_values(url: str) -> list[str]:
-    """The password, and the values of the parameters that are named like credentials."""
-    parts = split_url(url)
-    named = (_ACCESS_PARAMETER, _AMBIGUOUS_PARAMETER)
-    values = [_value(item) for item in parts.parameters if any(names.fullmatch(_name(item)) for names in named)]
-    return [parts.login.split(":", 1)[-1], *values]
+def bare_place(url: str) -> str:
+    """The host and the path, without parameters such as the one in `a.csv;token=...`."""
+    return re.sub(r";[^;/=]+=[^;/]*", "", split_url(url).place)
 
 
-def _is_secret_login(parts: Url) -> bool:
+def is_secret_parameter(name: str) -> bool:
+    return bool(_SECRET_PARAMETER.fullmatch(name))
+
+
+def is_secret_login(parts: Url) -> bool:
     """On the web a lone user name is often a token. In `ssh://git@host` it is not."""
     return bool(parts.login) and (":" in parts.login or "http" in parts.scheme.lower())
+
+
+def _place(parts: Url, change: Callable[[str], str]) -> str:
+    """The host and the path, with each `;name=value` changed, and without a hook's secret."""
+    return _PATH_PARAMETER.sub(lambda found: change(found[0]), SECRET_IN_PATH.sub(rf"\1{REDACTED}", parts.place))
 
 
 def _is_plain(item: str) -> bool:
     name, value = _name(item), _value(item)
     if not value:
         return True
-    if _ACCESS_PARAMETER.fullmatch(name) or _AMBIGUOUS_PARAMETER.fullmatch(name):
+    if is_secret_parameter(name) or _AMBIGUOUS_PARAMETER.fullmatch(name):
         return False
     if _PLAIN_PARAMETER.fullmatch(name or item):
         return not re.search(r"[?=@#]", unquote(value))  # It may hold another URL.
-    return len(value) <= _TOO_SHORT_FOR_A_SECRET
+    is_word = value != item and _PLAIN_VALUE.fullmatch(unquote(value)) and not _HINT_OF_A_SECRET.search(item)
+    return bool(is_word) or len(value) <= _TOO_SHORT_FOR_A_SECRET
 
 
 def _name(item: str) -> str:

@@ -6,17 +6,18 @@ import json
 import os
 import re
 import shutil
+import string
 import urllib.request
 from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path
-from urllib.parse import unquote_to_bytes
+from urllib.parse import quote, unquote_to_bytes
 
 from filelock import FileLock
 
 from hftrain.config.credentials import redact_settings, redact_urls
 from hftrain.config.data import SourceConfig
-from hftrain.config.urls import REDACTED, split_url
+from hftrain.config.urls import REDACTED, bare_place, split_url
 from hftrain.console import log
 from hftrain.errors import UserError
 
@@ -38,8 +39,8 @@ def cache_folder(name: str) -> Path:
 
 def public_url(url: str) -> str:
     """The URL without its login, query and fragment, which may be secrets."""
-    parts = split_url(redact_settings(url, ("data", "train")))
-    return parts.scheme + parts.place
+    url = redact_settings(url, ("data", "train"))
+    return split_url(url).scheme + bare_place(url)
 
 
 def download(url: str) -> Path:
@@ -114,7 +115,9 @@ def _address_and_login(url: str) -> tuple[str, _Login]:
             f"Cannot tell where the password ends in the address of {public_url(url)}. "
             "Write each @ that is not the one before the host as %40."
         )
-    address = str(replace(parts, login="", fragment=""))
+    # As a browser does: spaces, accents and a lone `%` are encoded, and what is encoded already stays.
+    address = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", str(replace(parts, login="", fragment="")).strip())
+    address = quote(address, safe=string.punctuation, errors="surrogateescape")
     return address, _Login(address, parts.login)
 
 

@@ -8,12 +8,13 @@ from typing import Any
 from hftrain.config.credentials import REDACTED_IN_TEXT, redact_settings
 from hftrain.config.hub import REPO_ID
 from hftrain.config.roles import Key, Role, map_settings, role_of
-from hftrain.config.urls import is_url, split_url
+from hftrain.config.urls import bare_place, is_url
 
 _DATA_FILE = re.compile(r"\.(jsonl?|csv|tsv|xlsx|parquet|txt|md|gz|arrow|jinja)$", re.IGNORECASE)
 # Where and how one run was carried out. These don't change the model, and hooks often hold private addresses.
 _SITE_KEYS = ("output_dir", "resume_from", "resume_mode", "hooks", "slurm", "tracking", "hub", "time_limit")
-_PATH_NAME = re.compile(r"(^|_)(path|file|dir|directory|folder|student|model|deepspeed|config)s?$")
+_PATH_NAME = re.compile(r"(^|_)(path|file|dir|directory|folder)s?$")
+_MAYBE_PATH_NAME = re.compile(r"(^|_)(student|model|deepspeed|config)s?$")
 
 
 def is_hub_id(name: str) -> bool:
@@ -34,7 +35,7 @@ def public_name(location: str) -> str:
     """A path or URL becomes its last part, since a URL may be signed or internal. A Hub id is kept."""
     location = redact_settings(location, ("model", "name"))
     if is_url(location):
-        return PurePath(split_url(location).place.partition("/")[2]).name or REDACTED_IN_TEXT
+        return PurePath(bare_place(location).partition("/")[2]).name or REDACTED_IN_TEXT
     return PurePath(location).name or REDACTED_IN_TEXT if _is_path(location) else location
 
 
@@ -42,7 +43,7 @@ def _public_value(key: Key, value: Any) -> Any:
     if not isinstance(value, str):
         return value
     role = role_of(key, value)
-    is_path = role in (Role.ARGUMENT, Role.COMMAND) and (_PATH_NAME.search(key[-1]) or _is_surely_a_path(value))
+    is_path = role in (Role.ARGUMENT, Role.COMMAND) and _is_path_argument(key[-1], value)
     return public_name(value) if role is Role.LOCATION or is_path else value
 
 
@@ -54,11 +55,16 @@ def _is_path(location: str) -> bool:
     return os.path.exists(location) or ("*" in location and os.path.isdir(location.split("/")[0]))
 
 
-def _is_surely_a_path(argument: str) -> bool:
-    """An argument's name may not tell. `/no_think/` and `/\\d+/` are text, since no such folder is here."""
-    if not re.search(r"\w", argument):
+def _is_path_argument(name: str, value: str) -> bool:
+    """`/no_think/`, `/\\d+/` and `yes/no.txt` are text, since no such folder is here."""
+    if not re.search(r"\w", value) or re.search(r"/\s|\s/", value):
         return False
-    if re.search(r"\s", argument):
-        return os.path.exists(argument)
-    top = re.match(r"(~|\.\.?|/[^/]+)/", argument)
-    return os.path.exists(os.path.expanduser(top[0] if top else argument)) or bool(_DATA_FILE.search(argument))
+    if _PATH_NAME.search(name) or os.path.exists(value):
+        return True
+    is_named, is_file = bool(_MAYBE_PATH_NAME.search(name)), bool(_DATA_FILE.search(value))
+    if re.search(r"\s", value) and not is_named:
+        return False
+    if re.fullmatch(r"(/[\w.=@+-]+){2,}/?", value) and (is_named or is_file):  # It may be on another machine.
+        return True
+    top = re.match(r"(~|\.\.?|/[^/]+)/", value) or (is_file and re.match(r"[^/]+/", value))
+    return bool(top and os.path.isdir(os.path.expanduser(top[0])))

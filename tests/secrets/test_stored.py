@@ -45,12 +45,13 @@ def plant(rng, host):
         query = "&".join(f"{parameter}={marker()}" for parameter in rng.sample(PARAMETERS, 3))
         return f"http://{marker()}:{marker()}@{host}/{name}?{query}&{marker()}#{marker()}"
 
-    def prose():
-        return " ".join(rng.sample(PROSE, rng.randint(1, 3)))
+    def prose(choices=PROSE):
+        return " ".join(rng.sample(choices, rng.randint(1, 3)))
 
     def arguments():
         named = {rng.choice(["api_key", "password", "judge_token"]): marker(), "headers": {"X-Api-Key": marker()}}
-        return named | {"url": url("x"), "message": f"Get http://{host}/x?sig={marker()} now", "text": prose()}
+        text = prose([line for line in PROSE if "https://" not in line])
+        return named | {"url": url("x"), "message": f"Get http://{host}/x?sig={marker()} now", "text": text}
 
     settings = {
         "model": {"new_tokens": [rng.choice(PROSE)], "chat_template": f"{{# {prose()} #}}{tiny.CHATML}"},
@@ -195,6 +196,13 @@ def test_a_traceback_shows_no_credential(capsys, monkeypatch):
             {"token": "</answer>", "pattern": r"/\d+/", "prefix": "/no_think/", "sep": "/", "end": "..", "yes": "a/b"},
             {},
         ),
+        ({"model": "/no_think/ Be brief and/or kind", "config": "/think/", "fmt": "yes/no.txt"}, {}),
+        ({"model": "Say yes/no.txt", "config": "/tmp/ is full and/or gone", "student": "org/name"}, {}),
+        (
+            {"model": "/gone/ann/base", "config": "~/My Files/a", "x": "/gone/a.csv"},
+            {"model": "base", "config": "a", "x": "a.csv"},
+        ),
+        ({"rows": "https://h.test/a.csv;token=abc"}, {"rows": "a.csv"}),
         ({"cache": "~/gone/cache", "vocab_file": "/gone/a/b"}, {"cache": "cache", "vocab_file": "b"}),
         ({"password": 123456, "auth": ["ann", "pw"]}, {"password": "<redacted>", "auth": ["<redacted>"] * 2}),
     ],

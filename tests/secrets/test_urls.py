@@ -23,8 +23,12 @@ ROWS = b"text\none\n"
         ("https://h.test/a.csv?auth=abc&jwt=a.b.c", "https://h.test/a.csv?auth=<redacted>&jwt=<redacted>"),
         ("https://h.test/a?anything=a-long-value&x=1", "https://h.test/a?anything=<redacted>&x=1"),
         ("https://h.test/a?QUJDREVGR0hJSktMTU5PUA==", "https://h.test/a?<redacted>"),
-        ("https://h.test/a?file=b%3Fsig%3Dabc#token=abc", "https://h.test/a?file=<redacted>#<redacted>"),
+        ("https://h.test/a?file=b%3Fsig%3Dabc#token=abc", "https://h.test/a?file=<redacted>"),
         ("https://h.test/a;jsessionid=abc?page=2", "https://h.test/a;jsessionid=<redacted>?page=2"),
+        ("https://h.test/a;token=abc/b.csv;v=1;sig=abc", "https://h.test/a;token=<redacted>/b.csv;v=1;sig=<redacted>"),
+        ("https://h.test/a?pw=swordfish&x=correcthorse", "https://h.test/a?pw=<redacted>&x=<redacted>"),
+        *((url, url) for url in ("https://h.test/a?category=billing&st=CA#gid=123", "https://h.test/a#usage")),
+        *((url, url) for url in ("https://h.test/tq?tqx=out:csv&range=A1:C99", "https://h.test/a?from=2024-01-31")),
         ("https://a-token@h.test/a", "https://<redacted>@h.test/a"),
         ("s3://id:a/b+c@bucket/a", "s3://<redacted>@bucket/a"),
         ("https://hooks.slack.com/services/T1/B2/abc", "https://hooks.slack.com/services/<redacted>"),
@@ -44,6 +48,21 @@ def test_a_login_downloads(serve, password, spell):
     assert load_config(["model.name=m", f"data.train={url}"]).data.train == url
     assert download(url).read_bytes() == ROWS
     assert redact_url(url) == f"http://<redacted>@{server.host}/a.csv"
+
+
+@pytest.mark.parametrize("name", ["my données 100%.csv", "my%20donn%C3%A9es%20100%25.csv", "get?key=né ici"])
+def test_spaces_and_accents_are_encoded_once(serve, name):
+    server = serve({"my%20donn%C3%A9es%20100%25.csv": ROWS, "né ici": ROWS})
+    url = load_config(["model.name=m", f"data.train=http://{server.host}/{name}"]).data.train
+    assert download(url).read_bytes() == ROWS
+
+
+def test_a_stored_config_with_a_harmless_url_runs(serve, basic, chats):
+    url = f"http://{serve({'my%20chats.jsonl': chats.read_bytes()}).host}/my chats.jsonl?category=billing#token=hunter2"
+    hftrain.train([*basic, f"data.train={url}", "args.max_steps=1", "save_final_model=false"])
+    assert "hunter2" not in Path("run/config.yaml").read_text()
+    hftrain.train(["run/config.yaml", "args.max_steps=2"])
+    assert [start["step"] for start in read_state(Path("run"))["starts"]] == [0, 1]
 
 
 def test_a_wrong_or_unclear_login_is_named_but_not_shown(serve):
