@@ -20,7 +20,8 @@ from hftrain.data.reading import Keys, Reading
 from hftrain.data.records import BadRow, Message, Record, is_chat
 from hftrain.data.transcripts import read_transcript
 
-_CUE = re.compile(r"assistant:\s*\Z", re.IGNORECASE)
+_CUE = re.compile(r"(\n|### ?)assistant:\s*\Z", re.IGNORECASE)
+_REASONING_SWITCH = re.compile(r"on|off|true|false|yes|no|none|low|medium|high", re.IGNORECASE)
 _ANSWER_LABEL = re.compile(r"\A\s*((### ?)?assistant:\s*)?", re.IGNORECASE)
 
 
@@ -55,15 +56,28 @@ class RowParts:
         return as_messages(role, self._content(part, value))
 
     def _value(self, part: str) -> Any:
-        """A table holds content parts as text. An answer that is a string stays one: it may be JSON to be learnt."""
+        """A table holds structures as text. Those that are more than data are read as they would be from JSON."""
         value = self.values.get(part)
-        if part in ("system", "prompt") and not self.reading.literal and (inner := structure_in(value)):
-            return inner if _are_parts(inner.get("parts") if isinstance(inner, dict) else inner) else value
+        if not (self.reading.in_table and isinstance(value, str)) or self.reading.literal or part == "text":
+            return value
+        if (inner := structure_in(value)) is None:
+            return value
+        is_parts = _are_parts(inner.get("parts") if isinstance(inner, dict) else inner)
+        from_pandas = is_plain_list(inner) and value.startswith("['") and part not in self.named
+        if (
+            is_parts or holds_a_turn(inner) or is_alternatives(inner) or from_pandas
+        ) and part not in self.purpose.may_be_json:
+            return inner
+        self.reading.notes.update(["list_as_json"] if is_plain_list(inner) else [])
         return value
 
     def _content(self, part: str, value: Any) -> Content:
         """A list or an object in a column: content parts, data to be written as JSON, or too unclear to tell."""
         path, reading = self.specs[part], self.reading
+        if isinstance(value, dict) and (
+            {"array", "sampling_rate"} <= value.keys() or isinstance(value.get("bytes"), bytes)
+        ):
+            raise BadRow(f"'{path}' holds an image or audio, and hftrain trains on text only.")
         if reading.literal:
             return Content(as_text(value) or "")
         if isinstance(value, dict) and _are_parts(value.get("parts")):
@@ -120,15 +134,32 @@ def _opening(row: RowParts) -> list[Message]:
     values = row.values
     if "messages" in values:
         messages = to_messages(_without_candidates(row), row.specs["messages"], row.reading)
-        if messages[-1]["role"] == "assistant" and not _is_prefilled(messages):
-            _settle_two_answers(row, messages)
-        for part in ("prompt", "context"):
-            if part in values and not _repeats(row.turns(part, "user"), messages):
-                row.leave(part)
-        return messages
-    if "prompt" not in values:
-        return []
-    prompt = values["prompt"]
+        if not _is_only_history(row, messages):
+            if messages[-1]["role"] == "assistant" and not _is_prefilled(messages):
+                _settle_two_answers(row, messages)
+            for part in ("prompt", "context"):
+                if part in values and not _repeats(row.turns(part, "user"), messages):
+                    row.leave(part)
+            return messages
+        row.reading.notes.add("chat_as_history")
+        return messages + _prompt(row)
+    return _prompt(row) if "prompt" in values else []
+
+
+def _is_only_history(row: RowParts, chat: list[Message]) -> bool:
+    """Whether the row's prompt and its answers are a further exchange, which the chat does not have yet."""
+    answers = [part for part in ("completion", "chosen") if part in row.values]
+    if "prompt" not in row.values or not answers or chat[-1]["role"] not in ("system", "assistant"):
+        return False
+    said = [as_text(row.values[part]) or "" for part in ("prompt", *answers)]
+    if not all(isinstance(row.values[part], str) for part in ("prompt", *answers)) or not said[0].strip():
+        return False
+    asked = [turn["content"] for turn in chat if turn["role"] != "assistant"]
+    return not any(said[0].strip() in text for text in asked) and said[1].strip() != chat[-1]["content"].strip()
+
+
+def _prompt(row: RowParts) -> list[Message]:
+    prompt = row.values["prompt"]
     # A dialogue that is there to be summarised or judged does not end with a cue for the assistant.
     cued = isinstance(prompt, str) and (prompt.startswith("\n\nHuman: ") or _CUE.search(prompt[-40:]))
     messages = (cued and read_transcript(prompt, row.reading)) or row.turns("prompt", "user")
@@ -153,6 +184,8 @@ def _settle_two_answers(row: RowParts, messages: list[Message]) -> None:
         short = "completion" in row.named or snake_name(row.specs["completion"]) == "answer"
         if row.purpose.answer_is_a_reference and short and not is_empty(row.values["completion"]):
             messages.pop()
+            row.reading.notes.add("reference_from_column")
+            row.reading.switches.add(row.specs["completion"])
         elif "completion" in row.named:
             raise BadRow("the chat ends with an answer, and data.columns.completion names another. Keep one.")
         else:
@@ -164,7 +197,8 @@ def _answer(row: RowParts, part: str, continues: bool) -> list[Message]:
     if "transcript" in row.reading.notes and isinstance(value, str) and not continues:
         row.values[part] = _ANSWER_LABEL.sub("", value, 1)
     turns = row.turns(part, "assistant")
-    if part == "completion" and "reasoning_content" not in turns[-1] and (reasoning := row.text("reasoning")):
+    reasoning = row.text("reasoning") if part == "completion" and "reasoning_content" not in turns[-1] else None
+    if reasoning and not _REASONING_SWITCH.fullmatch(reasoning):  # Some data sets say there whether the model reasons.
         turns[-1]["reasoning_content"] = reasoning
         del row.values["reasoning"]
     return turns
@@ -214,7 +248,14 @@ def _pair(row: RowParts, prompt: list[Message]) -> tuple[list[Message], list[Mes
 
 def _side(row: RowParts, part: str, prompt: list[Message]) -> list[Message]:
     value = row.values[part]
-    return (isinstance(value, str) and read_transcript(value, row.reading)) or _answer(row, part, _is_prefilled(prompt))
+    turns = read_transcript(value, Reading(row.reading.literal)) if isinstance(value, str) else None
+    # After a prompt of its own, a dialogue is what the prompt asks the model to write.
+    if not turns or not _repeats([turn for turn in prompt if turn["role"] != "system"], turns):
+        return _answer(row, part, _is_prefilled(prompt))
+    if turns[-1]["role"] != "assistant":
+        raise BadRow(f"the last answer in '{row.specs[part]}' is empty.")
+    row.reading.notes.add("transcript")
+    return turns
 
 
 def _without_candidates(row: RowParts) -> Any:
@@ -272,6 +313,8 @@ def _with_history(row: RowParts, messages: list[Message]) -> list[Message]:
     earlier = [turn for turn in history if turn["role"] != "system"]
     if "prompt" not in row.values and list(map(_said, earlier)) == list(map(_said, messages[start:][: len(earlier)])):
         return messages  # The chat has them already.
+    if history[-1]["role"] == "user" and history[-1:] == messages[start : start + 1]:  # It ends with the prompt.
+        history.pop()
     return messages[:start] + history + messages[start:]
 
 

@@ -94,7 +94,9 @@ def find_parts(row: dict[str, Any], named: dict[str, str], prefer_answer: bool) 
                 if len(found[part]) > 1 and plain_name(found[part][0]) != part:
                     choices = " or ".join(f"data.columns.{part}={name}" for name in found[part])
                     raise BadRow(f"more than one column could be the {part}. Set {choices}.")
-            return {part: found[part][0] for part in (*needed, *optional) if found[part]}
+            # An answer's own prompt may continue the chat.
+            further = ("prompt",) if needed == ("messages",) and found["completion"] else ()
+            return {part: found[part][0] for part in (*needed, *optional, *further) if found[part]}
     return None
 
 

@@ -32,8 +32,8 @@ def explaining_refusals(config: Config) -> Iterator[None]:
         if not state or "defaults" in state or not any(path in str(error) for path in sources):
             raise
         raise UserError(
-            f"{error}\n{_EARLIER.format(folder=config.output_dir)} The run is untouched: add the setting above to the "
-            f"same command. {_MORE}"
+            f"{error}\n{_EARLIER.format(folder=config.output_dir)} The run is untouched. To continue it, add the "
+            f"data.ignore or data.literal above to the same command; another data.columns makes another run. {_MORE}"
         ) from None
 
 
@@ -60,7 +60,11 @@ def check_reading(config: Config, data: PreparedData) -> None:
     if config.accept_changes:
         log.warning("%s\nContinuing with the new examples.", what)
         return
-    undo = f"add {_undoing(was, now)}. {_MORE}" if is_earlier else "restore its data.ignore and data.literal."
+    undo = (
+        f"add {_undoing(was, now, config.data.ignore)}. {_MORE}"
+        if is_earlier
+        else "restore its data.ignore and data.literal."
+    )
     raise UserError(
         f"{what}\nTo train again on the new examples, choose a new output_dir. To continue on them, add "
         f"accept_changes=true. To continue on the old ones, {undo}"
@@ -86,12 +90,12 @@ def _differences(was: dict[str, Any], now: dict[str, Any]) -> Iterator[str]:
         yield from (f"{new['path']}: {line}" for _, line in count_lines(counts, now["max_length"]))
 
 
-def _undoing(was: dict[str, Any], now: dict[str, Any]) -> str:
+def _undoing(was: dict[str, Any], now: dict[str, Any], ignored: list[str]) -> str:
     """The settings that most likely give the earlier reading."""
-    names: set[str] = set()
+    names = set(ignored)
     for old, new in zip(was["sources"], now["sources"], strict=False):
         names |= set(new["columns"].values()) - set(old["columns"].values())
-        if new["counts"].get("dropped_labelled_false") and not old["counts"].get("dropped_labelled_false"):
-            names.add(new["columns"].get("label", "label"))
         names.update(name for name in new["switches"] if not _FIRST_SWITCHES.search(name))
+        if new["counts"].get("dropped_labelled_false") == old["counts"].get("dropped_labelled_false"):
+            names -= {old["columns"].get("label")} - set(ignored)  # The first release read `false` too.
     return "data.literal=true" + (" " + shlex.quote(f"data.ignore=[{','.join(sorted(names))}]") if names else "")

@@ -1,5 +1,6 @@
 """Suggest values for `data.columns`. A suggestion will be pasted, so a guess is made only where it is safe."""
 
+import re
 import shlex
 from typing import Any
 
@@ -13,7 +14,7 @@ from hftrain.data.unused import is_media
 # Columns without which a prompt is usually incomplete.
 _PROMPT_DETAILS = {"input", "context", "passage", "choices", "options", "documents", "instructions"}
 _USUAL_NAMES = {
-    "prompt": (*ALIASES["prompt"], "q", "task", "request", "message", "source_text", "src"),
+    "prompt": (*ALIASES["prompt"], "q", "ask", "task", "request", "message", "source_text", "src"),
     "completion": (*ALIASES["completion"], "answers", "ground_truth", "reply", "summary", "translation", "tgt"),
     "chosen": (*ALIASES["chosen"], "good", "better", "preferred", "accepted", "good_answer", "winner"),
     "rejected": (*ALIASES["rejected"], "bad", "worse", "dispreferred", "bad_answer", "loser"),
@@ -88,20 +89,37 @@ def _guess(
             mapping[part] = found
     wanted = [part for part in needs if part not in mapping]
     spare = [name for name in unclaimed() if not _PROMPT_DETAILS & set(path_of(name))]
-    # With as many columns as parts, a prompt comes before its answer and a text is longer than its label.
-    if len(spare) == len(wanted) and not {"chosen", "rejected"} <= {*wanted} and len(wanted) < 3:
-        spare.sort(key=lambda name: -len(str(row[name])) if "text" in wanted else 0)
-        mapping |= {part: words_inside(name, row[name]) for part, name in zip(wanted, spare, strict=True)}
+    words = {name: len(str(row[name]).split()) for name in spare}
+    if wanted == ["prompt", "completion"] and len(spare) == 2:  # A table of two columns reads from left to right.
+        mapping |= {part: _field(part, name, row[name]) for part, name in zip(wanted, spare, strict=True)}
+    elif {*wanted} <= {"text", "label"} and len(spare) == len(wanted) and "text" in needs:
+        kinds = {"text" if count > 2 else "label": name for name, count in words.items()}
+        mapping |= kinds if kinds.keys() == {*wanted} else {}
     if "prompt" in mapping:
         mapping["prompt"] = with_details(mapping["prompt"], missing_details(row, list(mapping.values())))
     return {part: mapping.get(part, _PLACEHOLDER) for part in needs}
 
 
+def _field(part: str, column: str, value: Any) -> str:
+    """The column itself, or the words inside it. A list of labels must not lose all but its first."""
+    is_whole = part == "label" or is_chat(value) or (field := words_inside(column, value)).endswith(".FIELD")
+    return column if is_whole else field
+
+
 def _by_name(part: str, row: dict[str, Any], fields: dict[str, Any], taken: list[str]) -> str | None:
+    columns = [
+        name for name in row if name not in taken and not is_empty(row[name]) and not ID.fullmatch(plain_name(name))
+    ]
     for usual in _USUAL_NAMES[part]:
-        for column in row:
-            if plain_name(column) == usual and column not in taken and not is_empty(row[column]):
-                return column if is_chat(row[column]) else words_inside(column, row[column])
+        if column := next((name for name in columns if plain_name(name) == usual), None):
+            return _field(part, column, row[column])
+    alike = [
+        name
+        for name in columns
+        if re.sub(r"^(the|user|gold)_|_(text|body|str)$", "", plain_name(name)) in _USUAL_NAMES[part]
+    ]
+    if len(alike) == 1:
+        return _field(part, alike[0], row[alike[0]])
     nested = [name for name, value in fields.items() if name not in taken and isinstance(value, str | int | float)]
     nested = [name for name in nested if path_of(name)[-1] in _USUAL_NAMES[part]]
     return nested[0] if len(nested) == 1 else None

@@ -16,6 +16,8 @@ def key_name(path: str) -> str:
 class Reading:
     literal: bool = False
     ignored: frozenset[str] = frozenset()
+    in_table: bool = False
+    """The row is from a CSV file or a workbook, where every value is text."""
     unused: dict[str, list[Any]] = field(default_factory=dict)
     """The values that play no part, by column or key, such as `source` or `messages.timestamp`."""
     notes: set[str] = field(default_factory=set)

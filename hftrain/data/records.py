@@ -95,6 +95,8 @@ class Record:
     template_options: dict[str, Any] = field(default_factory=dict)
     literal: bool = False
     """The source has `data.literal` set."""
+    named: frozenset[str] = frozenset()
+    """The parts that `data.columns` names."""
 
     @property
     def has_answer(self) -> bool:

@@ -4,12 +4,12 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from hftrain.data.cells import yes_or_no
 from hftrain.data.encoder import Encoder
 from hftrain.data.escaping import Escaper
 from hftrain.data.hints import column_hint, override
 from hftrain.data.records import IGNORE, TURNED_OFF, BadRow, Example, Message, Record
 from hftrain.data.tokens import Marked, Tokens, own_prefix
+from hftrain.data.unused import is_labelled_false
 
 
 class SftEncoder(Encoder):
@@ -60,7 +60,8 @@ class SftEncoder(Encoder):
                 "it has a prompt but no completion. If the prompt is a whole chat, with its answers, set "
                 f"{override('messages', record.parts['prompt'])}"
             )
-        if record.messages is not None and not self._is_approved(record):
+        if record.messages is not None and is_labelled_false(record):
+            self.counts["dropped_labelled_false"] += 1
             return []
         if self.config.data.train_on == "last_answer":
             messages = [t | {"weight": 0} if t["role"] == "assistant" and t is not answers[-1] else t for t in messages]
@@ -68,14 +69,6 @@ class SftEncoder(Encoder):
         if not texts:
             self.counts["dropped_turned_off"] += 1
         return texts
-
-    def _is_approved(self, record: Record) -> bool:
-        verdict = yes_or_no(record.label)
-        if verdict is None:
-            record.leave_parts("label")
-        elif not verdict:
-            self.counts["dropped_labelled_false"] += 1
-        return verdict is not False
 
     def _chat(self, record: Record) -> list[Message] | None:
         if record.messages is not None:

@@ -42,11 +42,13 @@ class Shaper:
         self._ignored = frozenset(map(key_name, options.ignore))
         self._plans: dict[tuple[object, ...], _Plan] = {}
 
-    def record(self, place: str, row: dict[str, Any], is_document: bool = False) -> Record:
+    def record(self, place: str, row: dict[str, Any], is_document: bool = False, in_table: bool = False) -> Record:
         """`is_document` says that the row is a text file's content."""
-        key = (*row, *[value is None for value in row.values()], *looked_into(row))
-        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(row))
-        reading = Reading(self._options.literal, self._ignored)
+        lacks_answer = self._purpose.answer_is_a_reference and row.get("answer") == "" and "solution" in row
+        filled = row | {"answer": None} if lacks_answer else row
+        key = (*row, *[value is None for value in filled.values()], *looked_into(row))
+        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(filled))
+        reading = Reading(self._options.literal, self._ignored, in_table)
         for column, used in plan.others.items():
             for path, value in remainder(column, row[column], used):
                 reading.leave(path, value)
@@ -54,7 +56,7 @@ class Shaper:
         parts = RowParts(values, plan.specs, self._named, reading, self._purpose)
         record = Record(place, label=as_text(values.get("label")), columns=row, parts=plan.specs)
         record.unused, record.notes, record.switches = reading.unused, reading.notes, reading.switches
-        record.literal = reading.literal
+        record.literal, record.named = reading.literal, frozenset(self._named)
         if "input_ids" in values:
             record.input_ids, record.labels = _tokens(values)
         elif "text" not in values:

@@ -14,7 +14,7 @@ from hftrain.config.data import DataConfig, SourceConfig
 from hftrain.config.identity import defining_options
 from hftrain.console import log
 from hftrain.data.cells import plain_name
-from hftrain.data.columns import ID
+from hftrain.data.columns import ALIASES, ID
 from hftrain.data.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
 from hftrain.data.hints import missing_details, override, with_details
 from hftrain.data.json_rows import Bookmark
@@ -76,6 +76,10 @@ class Source:
             wanted = [parts["context"], *details] if "context" in parts else details
             return details, f"{advice}set {override('prompt', with_details(parts['prompt'], wanted))}."
         others = [name for name in unused if name in first.columns and not ID.fullmatch(plain_name(name))][:10]
+        asked = [name for name in others if plain_name(name) in (*ALIASES["prompt"], *ALIASES["context"])]
+        if asked and parts.keys() == {"text", "label"}:
+            pair = f"{override('text', asked[0])} {override('text_pair', parts['text'])}"
+            return asked[:1], f": the text leaves out {asked[0]}. If the model needs that, set {pair}."
         is_document = self.purpose == CHATS and parts.keys() == {"text"} and first.text is not None
         if not (others and is_document) or self.config.columns.text:
             return [], ""
@@ -94,11 +98,16 @@ class Source:
             if "paragraphs" not in self.config.columns.model_dump_json():
                 rows = one_question_a_row(rows, bookmark)
             is_document = self.config.format in ("text", "lines") or suffix(file.name) in DOCUMENT_SUFFIXES
+            in_table = self.config.format == "table" or suffix(file.name) in (".csv", ".tsv", ".xlsx")
             for number, row in enumerate(rows, first_row if bookmark.position else 0):
                 if index == first_file and number < first_row:
                     continue
                 try:
-                    yield index, number, row if isinstance(row, RowError) else shaper.record(*row, is_document)
+                    yield (
+                        index,
+                        number,
+                        row if isinstance(row, RowError) else shaper.record(*row, is_document, in_table),
+                    )
                 except BadRow as cause:
                     yield index, number, RowError(row[0], cause)  # type: ignore[index]
             bookmark.position = bookmark.line = 0

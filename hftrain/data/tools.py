@@ -87,7 +87,9 @@ def listed_once(tools: list[Tool], messages: list[Message]) -> list[Tool]:
     spelt_out = set(_LISTED_NAME.findall(system))
 
     def is_new(function: Tool) -> bool:
-        # A prompt may name a tool in an example call. Only a schema has a description or parameters beside it.
-        return function.get("name") not in spelt_out or not re.search("description|parameters|input_schema", system)
+        # A prompt may name a tool in an example call. Only its schema has its description too.
+        words = max(re.findall(r"[A-Za-z0-9 ]+", str(function.get("description") or "")), key=len, default="")
+        is_described = words in system if words else re.search(r"""["'](properties|type)\\?["']""", system)
+        return function.get("name") not in spelt_out or not is_described
 
     return list({as_written(function_of(tool)): tool for tool in tools if is_new(function_of(tool))}.values())

@@ -11,6 +11,7 @@ from hftrain.data.records import RowError
 _WHOLE_NUMBER = re.compile(r"\+?(-?(?:0|[1-9]\d*))(?:\.0+)?")
 _LIST = re.compile(r"""\[(\s*["'\d\[{].*|.*,.*|\s*)\]|\{\s*["'].*\}""", re.DOTALL)
 _SEPARATOR = re.compile(r"\s*[,;|]\s*")
+_TRUTH_VALUES = {"true": "1", "false": "0"}
 _FEW = 20
 _WAY_OUT = "If each value really is a class of its own, set data.classes=as_written."
 
@@ -18,7 +19,7 @@ _WAY_OUT = "If each value really is a class of its own, set data.classes=as_writ
 def class_key(label: str) -> str:
     """What the spellings of one class have in common. `007` stays apart from `7`."""
     words = " ".join(unicodedata.normalize("NFKC", label).replace("\u200b", "").casefold().split())
-    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(words)) else words
+    return whole[1] if (whole := _WHOLE_NUMBER.fullmatch(words)) else _TRUTH_VALUES.get(words, words)
 
 
 def class_names(found: Counter[str], places: dict[str, str]) -> list[str]:
@@ -47,14 +48,13 @@ def in_order(names: list[str]) -> list[str]:
 
 def _as_scores(counts: Counter[str]) -> tuple[str, str] | None:
     """A label that shows these to be scores, and what to do about it."""
-    numbers = {key: number for key in counts if (number := as_number(key)) is not None}
+    numbers = {key: number for key in counts if (number := as_number(key.strip("%$€£ "))) is not None}
     if 2 * len(numbers) <= len(counts):
         return None
     # "1,2" is two labels if each is one by itself.
     pairs = {key for key in numbers if "," in key and all(part in counts for part in key.split(","))}
     fractions = [key for key, number in numbers.items() if number % 1 and key not in pairs]
-    is_numbering = max(numbers.values()) - min(numbers.values()) < len(numbers)
-    rare = len(numbers) > _FEW and 2 * sum(counts[key] == 1 for key in numbers) > len(numbers) and not is_numbering
+    rare = len(numbers) > _FEW and 2 * sum(counts[key] == 1 for key in numbers) > len(numbers)
     if not (examples := fractions or (list(numbers) if rare else [])):
         return None
     return examples[0], (

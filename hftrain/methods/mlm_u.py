@@ -15,6 +15,7 @@ from hftrain.batching.trainer import MicroBatch, StepTrainer
 from hftrain.data.encoder import IDS, Encoder
 from hftrain.data.hints import column_hint
 from hftrain.data.records import IGNORE, BadRow, Example, Record
+from hftrain.data.unused import is_labelled_false
 from hftrain.errors import UserError
 from hftrain.methods.padding import pad, pad_inputs
 
@@ -36,8 +37,11 @@ class MlmEncoder(Encoder):
         if last.get("role") == "assistant" and not last.get("weight", 1):
             self.counts["dropped_turned_off"] += 1
             return []
+        if record.messages is not None and is_labelled_false(record):
+            self.counts["dropped_labelled_false"] += 1
+            return []
         record.leave_all_but_words()
-        record.leave_parts("label", "rejected", *(["system"] if record.text is not None else []))
+        record.leave_parts("rejected", *(["label", "system"] if record.text is not None else []))
         pieces = self._given(record) if record.input_ids is not None else self._tokenized(record)
         examples = [piece | {"labels": [IGNORE, *piece["labels"][1:]]} for piece in pieces]
         useful = [example for example in examples if set(example["labels"]) != {IGNORE}]

@@ -19,6 +19,7 @@ class PromptEncoder(AnswerEncoder):
     def encode(self, record: Record) -> list[Example]:
         prompt, reference = record.prompt_and_reference()
         if prompt:
+            record.leave_parts(*(["label"] if record.messages else []))
             (ids,) = self.tokenize.plain([self.masker.of(record).prompt(prompt, record.tools)])
         elif record.text and record.text.strip():  # A text to continue.
             ids = own_prefix(self.tokenizer) + self.tokenize.plain([self.masker.escape(record.text)])[0]

@@ -18,7 +18,7 @@ from hftrain.errors import UserError
 from hftrain.methods.grpo import GrpoArguments, GrpoTrainer
 from hftrain.methods.padding import pad, pad_inputs
 from hftrain.methods.prompts import PromptEncoder
-from hftrain.methods.rlt_layout import TEACHER_SYSTEM, Layouts, cut_explanation, question_and_solution
+from hftrain.methods.rlt_layout import TEACHER_SYSTEM, Layouts, cut_explanation, is_turned_off, question_and_solution
 from hftrain.methods.with_trl import prepare_frozen
 from hftrain.models.load import load_trained, merged
 
@@ -37,6 +37,8 @@ class RltEncoder(PromptEncoder):
 
     def encode(self, record: Record) -> list[Example]:
         question, solution = question_and_solution(record)
+        if is_turned_off(record, self.counts):
+            return []
         (ids,) = self.tokenize.plain([self.layouts.teacher_prompt(question, solution)])
         return self.prompt_example(record, ids, solution, question=json.dumps(question))
 

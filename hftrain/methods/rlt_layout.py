@@ -1,5 +1,6 @@
 """How RLT lays out a question, its solution and an explanation, for the teacher and for the student."""
 
+from collections import Counter
 from functools import cached_property
 from typing import Any
 
@@ -8,6 +9,7 @@ from hftrain.data.masks import ChatMasker
 from hftrain.data.records import BadRow, Message, Record
 from hftrain.data.sft import SftEncoder
 from hftrain.data.tokens import BREAK, Marked, SpanTokenizer
+from hftrain.data.unused import is_labelled_false
 from hftrain.errors import UserError
 
 GAP = "\n\n"
@@ -32,8 +34,19 @@ def question_and_solution(record: Record) -> tuple[list[Message], str]:
         )
     if not solution.strip():  # The student could not get it wrong.
         raise BadRow("the solution is empty.")
-    record.leave_parts("tools", "functions", "options", "label", "rejected")
+    record.leave_parts("tools", "functions", "options", "rejected")
     return question, solution
+
+
+def is_turned_off(record: Record, counts: Counter[str]) -> bool:
+    """Whether the row says that its solution is not to be learnt from. If so, it is counted."""
+    if record.messages is not None and is_labelled_false(record):
+        counts["dropped_labelled_false"] += 1
+    elif not (record.messages or [{}])[-1].get("weight", 1):
+        counts["dropped_turned_off"] += 1
+    else:
+        return False
+    return True
 
 
 def with_system(request: str, turns: list[Message]) -> list[Message]:
@@ -95,8 +108,7 @@ class WarmUpEncoder(SftEncoder):
 
     def mark(self, record: Record) -> list[Marked]:
         question, solution = question_and_solution(record)
-        if not (record.messages or [{}])[-1].get("weight", 1):
-            self.counts["dropped_turned_off"] += 1
+        if is_turned_off(record, self.counts):
             return []
         trace = (record.messages or [{}])[-1].get("reasoning_content") or as_text(record.columns.get("reasoning_trace"))
         if not (trace and trace.strip()):

@@ -336,3 +336,60 @@ def test_a_stream_of_articles_resumes_at_the_exact_question(inspect):
     [next(first) for _ in range(5)]
     second.load_state_dict(first.state_dict())
     assert [next(first) for _ in range(9)] == [next(second) for _ in range(9)]
+
+
+def test_a_tables_answer_is_read_or_refused_as_it_would_be_in_json(inspect):
+    pair = {
+        "prompt": "Peru?",
+        "chosen": {"from": "gpt", "value": "Lima"},
+        "rejected": [{"type": "text", "text": "Ica"}],
+    }
+    assert inspect(as_table(pair), "method=dpo", name="rows.csv").trained == ["Lima", "Ica"]
+    for answer in ("['Lima', 'Kings']", "{'aliases': ['Kings'], 'value': 'Lima'}"):
+        table = as_table({"question": "Peru?", "answer": answer})
+        with pytest.raises(UserError, match="accepted answers") as error:
+            inspect(table, name="rows.csv")
+        assert inspect(table, *pasted(error), name="rows.csv").trained == ["Lima"]
+    for answer in ('{"city":"Lima"}', '["Lima"]'):
+        assert inspect(as_table({"question": "Peru?", "answer": answer}), name="rows.csv").trained == [answer]
+
+
+def test_a_dialogue_that_the_prompt_asks_for_or_judges_stays_text(inspect):
+    written = "User: Hi\nAssistant: Hello"
+    assert inspect([{"prompt": "Write a chat", "chosen": written, "rejected": "No."}], "method=dpo").trained == [
+        written,
+        "No.",
+    ]
+    judged = f"{written}\n\nRate the assistant:"
+    assert f"user\n{judged}<" in inspect([{"prompt": judged, "completion": "5"}]).text
+    with pytest.raises(UserError, match="last answer in 'chosen' is empty"):
+        inspect([{"chosen": DIALOGUE, "rejected": f"{DIALOGUE} Talca"}])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"conversation": HISTORY[:2], "question": "Chile?", "answer": "Santiago"},
+        {"messages": HISTORY[:2], "prompt": "Chile?", "chosen": "Santiago", "rejected": "Talca"},
+        {"history": HISTORY, "prompt": "Chile?", "completion": "Santiago"},
+        {"history": HISTORY, "prompt": "Chile?", "completion": "Santiago", "reasoning": "off"},
+    ],
+)
+def test_earlier_turns_come_once_before_the_rows_own_prompt(inspect, row):
+    assert inspect([row]).examples == inspect([{"prompt": HISTORY, "completion": "Santiago"}]).examples
+
+
+@pytest.mark.parametrize(
+    ("row", "method", "hint"),
+    [
+        ({"prompt": "a", "source": "web"}, "sft", "completion=COLUMN"),
+        ({"prompt": "a", "chosen": "b", "source": "web"}, "dpo", "rejected=COLUMN"),
+        ({"answer_text": "a", "query_text": "b"}, "sft", "prompt=query_text data.columns.completion=answer_text"),
+        ({"query": "a", "answers": '[{"name": "f", "arguments": {"x": 1}}]'}, "sft", "completion=answers "),
+        ({"mood": "positive", "said": "Great!"}, "classify", "text=COLUMN data.columns.label=COLUMN"),
+        ({"text": "a", "labels": [1, 2]}, "classify", "label=labels "),
+    ],
+)
+def test_hints_that_could_easily_be_wrong(inspect, row, method, hint):
+    with pytest.raises(UserError, match=hint):
+        inspect([row], f"method={method}")

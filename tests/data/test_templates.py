@@ -49,6 +49,11 @@ def test_a_tool_is_listed_once(inspect):
     assert inspect([{"messages": chat, "tools": [TOOL], "system": "Use get_weather."}]).text.count("get_weather") == 2
 
 
+def test_an_example_call_in_the_system_prompt_is_no_schema(inspect):
+    system = 'Call tools like {"name": "get_weather", "parameters": {"city": "X"}}.'
+    assert "Weather" in inspect([{"messages": [user("Hi"), assistant("Yes")], "tools": [TOOL], "system": system}]).text
+
+
 def test_a_swapped_template_brings_its_tool_tokens(inspect, tmp_path):
     text = TOOL_TEMPLATE.replace("CALL ", "<|call|><tool>").replace(
         "{% endfor %}<|im_end|>", "{% endfor %}{{ '<|eom|>' if m.tool_calls else '<|im_end|>' }}"
@@ -120,6 +125,7 @@ def test_a_prefill_that_opens_the_reasoning(inspect):
 
 def test_grpo_takes_the_short_answer_as_its_reference(inspect):
     row = {"problem": "2+2?", "solution": "Add them to get 4, as 2+2.", "answer": "4"}
+    assert inspect([row | {"answer": ""}], "method=grpo").examples[0]["reference"] == row["solution"]
     with_chat = row | {"messages": [user("2+2?"), assistant(row["solution"])]}
     assert [example["reference"] for example in inspect([row, with_chat], "method=grpo").examples] == ["4", "4"]
     assert inspect([row], "method=grpo", "data.columns.completion=solution").examples[0]["reference"] == row["solution"]

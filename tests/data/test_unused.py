@@ -42,6 +42,9 @@ def test_a_stream_lists_what_it_meets_later(inspect):
         {"images": ["fig.jpg"]},
         {"Audio": {"array": [0.1], "sampling_rate": 16000}},
         {"file_name": "clips/a.wav"},
+        {"cover": "https://files.example/a.jpg?w=1"},
+        {"screenshot": "iVBORw0KGgo="},
+        {"mask": True},
         {"weight": 2.5},
         {"sample_weight": "0.5"},
         {"loss_mask": [0, 1]},
@@ -104,6 +107,27 @@ def test_a_row_that_is_turned_off(inspect, off):
     for bad in ({"prompt": "2+2?", "completion": "five"}, {"messages": [user("2+2?"), assistant("five")]}):
         result = inspect([QA, bad | off])
         assert result.trained == ["four"] and "1 row dropped" in result.said
+
+
+def test_a_label_that_may_be_a_class_is_not_taken_for_a_verdict(inspect):
+    rows = [{"text": "Dull", "label": 0, "mood": "sad"}, {"text": "Fun", "label": 1, "mood": "glad"}]
+    mapped = ["data.columns.prompt=text", "data.columns.completion=mood"]
+    with pytest.raises(UserError, match=r"data\.columns\.label.*data\.ignore=label"):
+        inspect(rows, *mapped)
+    assert inspect(rows, *mapped, "data.ignore=label").trained == ["sad", "glad"]
+    assert inspect(rows, *mapped, "data.columns.label=label").trained == ["glad"]
+    for labels in (["no", "maybe"], ["maybe", "no"]):
+        with pytest.raises(UserError, match="line 2: 'label' is false in some rows"):
+            inspect([QA | {"label": label} for label in labels])
+
+
+def test_the_teacher_is_not_given_a_solution_that_is_marked_wrong(inspect):
+    assert inspect([QA, QA | {"label": 0}], "method=rlt").counts == {"dropped_labelled_false": 1}
+
+
+def test_a_question_beside_a_labelled_text_is_pointed_out(inspect):
+    rows = [{"question": "Who?", "sentence": "Ann.", "label": label} for label in "ab"]
+    assert "data.columns.text=question data.columns.text_pair=sentence" in inspect(rows, "method=classify").said
 
 
 def test_a_preference_whose_answer_is_turned_off(inspect):

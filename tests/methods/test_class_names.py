@@ -15,13 +15,14 @@ from tests.methods.cases import trainer_for
     [
         (["Billing", "Billing", "billing", "Billing ", "BILLING\u00a0", "Bug"], ["Billing", "Bug"]),
         (["1", "1.0", "+1", "0.0", "0", "10", "2"], ["0", "1", "2", "10"]),
+        (["True", "True", "1", "false", "0", "0"], ["0", "True"]),
         (["007", "7", "TRUE", "true", "true"], ["007", "7", "true"]),
         (["Café", "Cafe\u0301", "lost  card", "lost card"], ["Café", "lost card"]),
         (
             ["Paris, France", "Lyon, France", "Rome, Italy", "[UNK]"],
             ["Lyon, France", "Paris, France", "Rome, Italy", "[UNK]"],
         ),
-        (list(map(str, range(77))), list(map(str, range(77)))),
+        (list(map(str, range(77))) * 2, list(map(str, range(77)))),
     ],
 )
 def test_spellings_of_one_class(labels, classes):
@@ -32,6 +33,8 @@ def test_spellings_of_one_class(labels, classes):
     ("labels", "method"),
     [
         (["4.25", "3.5", "1", "n/a"], "regress"),
+        (["12.3%", "7%"], "regress"),
+        (list(map(str, range(101))), "regress"),
         (["4,25", "3,5", "1"], "regress"),
         ([str(price * 37) for price in range(40)], "regress"),
         (['["bug"]', '["bug", "billing"]'], "multilabel"),
