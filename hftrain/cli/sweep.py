@@ -31,7 +31,7 @@ from hftrain.config.roles import Key, map_settings
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.engine import world_size
-from hftrain.errors import Diverged, HftrainError, Interrupted, UserError, did_you_mean, missing_extra
+from hftrain.errors import DiskFull, Diverged, HftrainError, Interrupted, UserError, did_you_mean, missing_extra
 from hftrain.runs.listing import list_runs, print_runs
 from hftrain.runs.secrets import as_in_format_1
 from hftrain.runs.stop import Stop, stop_signals
@@ -91,7 +91,7 @@ class _Trials:
             self.stop.check()
             config = self._configure(composed)
             return self._train(config)
-        except (UserError, Interrupted) as error:
+        except (UserError, Interrupted, DiskFull) as error:
             raise _EndSweep(error) from None
         except Exception as error:
             if world_size() > 1 and not isinstance(error, Diverged):  # The ranks may no longer be in step.

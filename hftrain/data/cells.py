@@ -66,7 +66,7 @@ def from_json_cell(value: Any, what: str) -> Any:
     try:
         return parse(value) if value.strip() else None
     except BadRow as cause:
-        if value.startswith(("[{'", "{'", "[['")) and len(value) < _PYTHON_CELL_CHARACTERS:
+        if value.startswith(("[{'", "{'", "[['", "['")) and len(value) < _PYTHON_CELL_CHARACTERS:
             with contextlib.suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
                 return parse(as_written(ast.literal_eval(value)))
         raise BadRow(f"{what} must be a list or an object, or its JSON text, but {cause}") from None

@@ -155,9 +155,17 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
         "sources": [entry(part) for part in parts],
         "eval_sources": [entry(part) for part in held_out],
         "eval_examples": sum(len(part.stats) for part in held_out),
-        "eval_fingerprint": hashlib.sha256(b"".join(part.stats["digest"].tobytes() for part in held_out)).hexdigest(),
+        "eval_fingerprint": _held_out_fingerprint(held_out, encoder),
         "eval_overlap": sum(int(np.isin(part.stats["digest"], stats["digest"]).sum()) for part in held_out),
     }
+
+
+def _held_out_fingerprint(parts: list[Encoded], encoder: Encoder) -> str:
+    if _has_date(encoder):  # The tokens change each day, so take the files and the rows.
+        pieces = [part.source.digest().encode() + part.stats["row"].tobytes() for part in parts]
+    else:
+        pieces = [part.stats["digest"].tobytes() for part in parts]
+    return hashlib.sha256(b"".join(pieces)).hexdigest()
 
 
 def _report(parts: list[Encoded], summary: dict[str, Any], encoder: Encoder) -> None:

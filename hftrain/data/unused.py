@@ -166,11 +166,14 @@ class Unused:
         number = as_number(value)
         disapproves = yes_or_no(value) is False or (isinstance(value, str) and _DISAPPROVAL.fullmatch(value))
         varies = name in _GRADES and number is not None and self._first_grades.setdefault(path, number) != number
+        if path == record.parts.get("label") and yes_or_no(value) is False and not record.chosen:
+            setting = shlex.quote(f"data.columns.label={path}")
+            return f"{shown}, which may be a class or a verdict on the answer. To leave such rows out, set {setting}"
         doubtful = name == "label" and number not in (None, 1)
         if (_VERDICT.fullmatch(name) and disapproves) or ((varies or doubtful) and not record.chosen):
             return (
                 f"{shown}, which looks like a verdict on the answer, but every answer would be trained alike. Remove "
-                "the bad rows, or give each a label of true or false and name it with data.columns.label"
+                "the bad rows, or give each a label of true or false"
             )
         return None
 

@@ -239,3 +239,12 @@ def test_a_cache_with_a_flipped_bit_is_rebuilt(prepare, numbered, builds, warnin
         again = prepare(train=path)
         assert (list(again.train), again.summary, len(builds)) == (examples, first.summary, count)
     assert all("damaged" in line for line in warnings) and len(warnings) == 6
+
+
+def test_a_date_in_the_template_changes_neither_fingerprint(inspect, monkeypatch):
+    words = ["model.chat_template={{ strftime_now('%Y') }}" + tiny.CHATML, "data.eval_fraction=0.3"]
+    first = inspect(tiny.chat_rows(6), *words)
+    monkeypatch.setattr(chat_template_utils, "datetime", SimpleNamespace(now=lambda: datetime(1999, 1, 1)))
+    later = inspect(tiny.chat_rows(6), *words, "data.ignore=nothing")  # This misses the cache.
+    assert later.text.startswith("1999") and first.data.fingerprint == later.data.fingerprint
+    assert first.data.summary["eval_fingerprint"] == later.data.summary["eval_fingerprint"]
