@@ -22,10 +22,14 @@ READ_ERRORS += tuple(library.error for library in (zlib, isal_zlib, zlib_ng) if 
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 # chardet names the narrowest encoding that fits its sample. The rest of the file may need the one that extends it.
 _WIDER = {"shift_jis": "cp932", "gb2312": "gb18030", "big5": "cp950"}
+# xopen takes three letters for proof of bzip2, but a level and the mark of a block or of the end must follow them.
+_TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY|\x17rE))")
 _CHUNK = 1 << 20
 _CHUNKS_SEARCHED = 256
 _SAMPLE_BYTES = 1 << 15
-_LONG_ASCII = re.compile(rb"([\x01-\x7f]{80})[\x01-\x7f]+([\x01-\x7f]{80})")
+_LONG_ASCII = re.compile(rb"([\x01-\x7f]{10})[\x01-\x7f]+([\x01-\x7f]{10})")
+# A few words fit several code pages about equally, and Western files are by far the most common.
+_HEAD_START = {"windows-1252": 0.05}
 
 # Bytes that do not decode become a surrogate, so that the row that holds them can be named and skipped.
 codecs.register_error("hftrain-mark", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
@@ -37,13 +41,13 @@ BLANK = re.compile(r'[\s,;|"]*')
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    # Opened by number, the file has no name, and xopen goes by its content and not by its extension.
-    with (
-        path.open("rb") as named,
-        open(named.fileno(), "rb", closefd=False) as nameless,
-        xopen(nameless, "rb", threads=0) as file,
-    ):
-        yield file
+    with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as nameless:
+        if _TEXT_LIKE_BZIP2.match(nameless.peek(8)):
+            yield nameless
+            return
+        # Opened by number, the file has no name, and xopen goes by its content and not by its extension.
+        with xopen(nameless, "rb", threads=0) as file:
+            yield file
 
 
 @contextmanager
@@ -84,7 +88,9 @@ def _encoding(path: Path, name: str, *_version: int) -> str:
     import chardet
 
     sample = _LONG_ASCII.sub(rb"\1\2", sample)[:_SAMPLE_BYTES]
-    encoding = codecs.lookup(chardet.detect(sample)["encoding"] or "utf-8").name
+    guesses = chardet.detect_all(sample)
+    best = max(guesses, key=lambda guess: guess["confidence"] + _HEAD_START.get(str(guess["encoding"]).lower(), 0))
+    encoding = codecs.lookup(best["encoding"] or "utf-8").name
     encoding = _WIDER.get(encoding, encoding)
     if not encoding.startswith("utf"):
         words = re.findall(r"\w{0,12}[^\x00-\x7f]\w{0,12}", sample[:5000].decode(encoding, "replace"))[:4]

@@ -7,7 +7,8 @@ from typing import IO
 
 from hftrain.config.data import ReadOptions
 from hftrain.data.decoding import READ_ERRORS, UNDECODED, bounded_lines, is_undecoded, open_bytes, open_text
-from hftrain.data.json_rows import Bookmark, read_json
+from hftrain.data.json_files import read_json
+from hftrain.data.json_rows import Bookmark
 from hftrain.data.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from hftrain.data.records import Row, RowError
 from hftrain.data.tables import find_layout, read_delimited
@@ -64,7 +65,7 @@ def _read_text(path: Path, name: str, options: ReadOptions, bookmark: Bookmark) 
     kind = options.format or _kind(name, head, options)
     with open_text(path, options.encoding, name) as file:
         if kind == "json":
-            yield from read_json(file, name, head, bookmark)
+            yield from read_json(file, name, head, bookmark, options)
         elif kind == "table":
             yield from read_delimited(file, name, head, options)
         else:

@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice, zip_longest
+from typing import TypeVar
 
 from hftrain.config.data import Columns
 from hftrain.data.decoding import UNDECODED, is_undecoded
@@ -16,7 +17,12 @@ from hftrain.data.shapes import known_names, plain_name
 from hftrain.errors import UserError
 
 SAMPLE_ROWS = 50
+MAX_SAMPLE_ROWS = 10_000  # With the blank ones.
 _LONGEST_NAME = 200
+_USUAL_NAMES = known_names(Columns())
+_CAPTION = re.compile(r"^#|:$|\w \d{4}\b")
+_RULE = re.compile(r"[\s:]*(---|===)[-=+:\s]*")
+_T = TypeVar("_T")
 _NO_HEADER = (
     "this looks like data, and not like the names of the columns. Add a first line that names them, such as "
     "prompt,completion or text,label. If these are the names, say which is which in data.columns."
@@ -47,6 +53,16 @@ class _Row:
     """Up to the last of them."""
     known: int
     named: int
+
+
+def first_rows(rows: Iterable[_T], is_blank: Callable[[_T], object]) -> list[_T]:
+    """The rows in which to look for the header. Blank ones do not count."""
+    sample, filled = [], 0
+    for row in islice(rows, MAX_SAMPLE_ROWS):
+        sample.append(row)
+        if (filled := filled + (not is_blank(row))) == SAMPLE_ROWS:
+            break
+    return sample
 
 
 def find_header(table: list[list[str]], columns: Columns) -> Header:
@@ -86,7 +102,15 @@ def _choose(rows: list[_Row]) -> tuple[_Row, _Row | None]:
             best, rival = row, None
         elif row.known > best.known and not rival and _is_rival(best, row, after_gap):
             rival = row
+    below = next((row for row in rows if row.index > best.index), None)
+    is_second_header = below and best.known and not best.named and _has_only_names(below)
+    if below and is_second_header and {*map(plain_name, below.cells)} != {*map(plain_name, best.cells)}:
+        return best, below
     return best, rival
+
+
+def _has_only_names(row: _Row) -> bool:
+    return row.known == len(row.cells) > 1
 
 
 def _are_titles(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
@@ -96,12 +120,16 @@ def _are_titles(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
         return not above[0].known or (after_gap and len(above) == 1)
     if any(row.known and (len(row.cells) > 1 or len(header.cells) == 1) for row in above):
         return False
+    # A title may be as wide as the table. Several rows that do not start like one may be a table of their own.
+    is_caption = len(above) <= 5 and any(map(_CAPTION.search, above[0].cells))
+    if (len(above) == 1 and _has_only_names(header)) or (is_caption and header.known >= 2):
+        return True
     # A blank row above, where the table has none below it.
     is_set_apart = after_gap and (not below or below[0].index == header.index + 1)
     if len(header.cells) == 1:
-        is_caption = len(above) <= 3 and all(" " in row.cells[0] for row in above)
+        are_phrases = len(above) <= 3 and all(" " in row.cells[0] for row in above)
         return all(len(row.cells) == 1 for row in above + below[:1]) and (
-            is_set_apart or is_caption or header.named > 0
+            is_set_apart or are_phrases or header.named > 0
         )
     width = header.width if header.known >= 2 else min(header.width, max((row.width for row in below), default=0))
     return all(row.width < width for row in above) or (is_set_apart and header.known >= 2)
@@ -151,26 +179,47 @@ def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bo
     if not header.known:
         warn_once(f"{top} is taken for the names of the columns. If it is data, add a line of names above it.")
     unnamed = [column for column, name in enumerate(names) if not name]
-    repeated = False
+    plain = _plain_names(first)
+    starts = {"", *plain, *_USUAL_NAMES}
+    notices: dict[str, str] = {}  # The first place of each.
+    is_below_header = True
+
+    def tell(place: str, notice: str) -> None:
+        warn_once(f"{notices.setdefault(notice, place)} {notice}")
+
     for place, cells in rows:
+        words = _plain_names(cells) if cells and plain_name(cells[0][:_LONGEST_NAME]) in starts else []
+        was_below_header, is_below_header = is_below_header, words == plain
         if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
             yield RowError(place, TOO_LONG)
         elif not (joined := "".join(cells)) or joined.isspace():
             continue
-        elif cells == first:  # Files that were joined repeat their header.
-            if not repeated:
-                warn_once(f"{place} repeats the header. Such rows are left out.")
-            repeated = True
+        elif cells == first or words == plain:  # Files that were joined repeat their header.
+            tell(place, "repeats the header. Such rows are left out.")
+        elif words and sorted(words) == sorted(plain):
+            # Not a row to skip: the rows below it would be read under the wrong names.
+            raise UserError(f"{place}: it repeats the header in another order. Start a file of its own with this row.")
+        elif was_below_header and len(names) > 1 and all(map(_RULE.fullmatch, filter(None, cells))):
+            tell(place, "underlines the header. Such rows are left out.")
         elif is_undecoded(joined):
             yield RowError(place, UNDECODED)
         elif "".join(cells[len(names) :]).strip() or (len(cells) < len(names) and not ragged):
             remedy = "Name the column." if ragged else 'Put "quotes" around a cell that has a separator or line break.'
             yield RowError(place, f"it has {len(cells)} cells, but the header has {len(names)}. {remedy}")
         else:
+            if len(words) == header.known == len(names) > 1 and len(_USUAL_NAMES.intersection(words)) == len(words):
+                tell(place, "looks like another header, but is read as data. If it is one, start a new file with it.")
             for column in [column for column in unnamed if "".join(cells[column : column + 1]).strip()]:
                 unnamed.remove(column)
                 warn_once(f"{top}: column {column + 1} has no name, so it is left out: {excerpt(cells[column])}, ...")
             yield place, {name: cell for name, cell in zip_longest(names, cells, fillvalue="") if name}
+
+
+def _plain_names(cells: list[str]) -> list[str]:
+    names = [plain_name(cell[:_LONGEST_NAME]) for cell in cells]
+    while names and not names[-1]:
+        names.pop()
+    return names
 
 
 def _column_names(place: str, cells: list[str]) -> list[str]:

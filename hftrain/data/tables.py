@@ -10,7 +10,7 @@ from typing import IO
 
 from hftrain.config.data import ReadOptions
 from hftrain.data.decoding import BLANK, bounded_lines
-from hftrain.data.headers import SAMPLE_ROWS, Header, find_header, named_rows
+from hftrain.data.headers import MAX_SAMPLE_ROWS, SAMPLE_ROWS, Header, find_header, first_rows, named_rows
 from hftrain.data.limits import MAX_SKIPPED_CHARACTERS, TOO_LONG
 from hftrain.data.records import Row, RowError
 from hftrain.errors import UserError
@@ -19,6 +19,8 @@ csv.field_size_limit(MAX_SKIPPED_CHARACTERS)
 # Excel reads a first line such as "sep=;" as a setting.
 _SETTING = re.compile(r'"?sep=."?[,;\t]*\n', re.IGNORECASE)
 _BLANK_START = re.compile(f"(?:{_SETTING.pattern})?{BLANK.pattern}", re.IGNORECASE)
+_MARKDOWN_RULE = re.compile(r"(?=.*\|)(?=.*-)(?= *\||.*--) *\|?(?: *:?-+:? *\|)*+(?: *:?-+:?)? *")
+_QUOTED = r'"(?:[^"]|"")*+'
 _QUOTE_REMEDY = 'Close it and double each " inside the cell, or set data.quotes=false if quotes are plain text here.'
 
 
@@ -34,7 +36,7 @@ class Layout:
 def find_layout(head: str, options: ReadOptions) -> Layout:
     """The delimiter and header that explain the start of the file best."""
     blank = head.count("\n", 0, _BLANK_START.match(head).end())  # type: ignore[union-attr]
-    lines = head.split("\n", blank + SAMPLE_ROWS)[blank : blank + SAMPLE_ROWS]
+    lines = first_rows(head.split("\n", blank + MAX_SAMPLE_ROWS)[blank:], BLANK.fullmatch)
     layouts = []
     for delimiter in options.delimiter or ",\t;|":
         # Line by line, so that a stray quote in a title cannot swallow the header.
@@ -69,12 +71,19 @@ def _split_lines(
     """Each row's place and cells. A line of the title is one cell."""
     top, delimiter = layout.header.index, layout.delimiter
     sample = head.split("\n")[top:-1] or head.split("\n")[top:]
-    literal = _quotes_are_text(sample, layout) if quotes is None else not quotes
+    if quotes is None:
+        literal = _quotes_are_text(sample, layout) and not _is_well_quoted(head.split("\n", top)[top], layout)
+    else:
+        literal = not quotes
     spaced = _is_spaced(sample, head, delimiter)
     aligned = spaced and _is_aligned(sample[:SAMPLE_ROWS], delimiter)
     lines = bounded_lines(file, name)
     for number, line in enumerate(islice(lines, top), 1):
         yield f"{name}, line {number}", [] if _SETTING.match(line) else [line.strip(f'{delimiter}" \n')]
+    if delimiter == "|" and any(map(_MARKDOWN_RULE.fullmatch, head.split("\n", top + 2)[top + 1 : top + 2])):
+        for number, line in enumerate(lines, top + 1):
+            yield f"{name}, line {number}", [] if number == top + 2 else _markdown_cells(line)
+        return
 
     written: list[str] = []  # The lines of the row that is being read.
     place = ""
@@ -106,7 +115,10 @@ def _split_lines(
         if cells is None:
             return
         if delimiter == "\t" and quotes is None and _spans_whole_rows(cells):
-            raise UserError(f"{place}: a quote joins lines that look like rows. Set data.quotes to true or false.")
+            raise UserError(
+                f"{place}: a quote joins lines that look like rows. Set data.quotes=true if quotes enclose cells, as "
+                "pandas and Excel write them, or data.quotes=false if they are plain text."
+            )
         if layout.width == 1 and layout.regular == 1 and cells and cells[0] and not any(cells[1:]):
             cells = [delimiter.join(cells)]  # With one column, a comma at the end is text.
         yield place, _indented(cells, "".join(written), literal) if spaced and not aligned else cells
@@ -118,7 +130,20 @@ def _quotes_are_text(lines: list[str], layout: Layout) -> bool:
     if layout.delimiter != "\t" or any(line.count("\t") != layout.width - 1 for line in lines):
         return False
     cells = (cell for line in lines for cell in line.split("\t"))
-    return any(cell.startswith('"') and not re.fullmatch(r'"(?:[^"]|"")*+"', cell) for cell in cells)
+    return any(cell.startswith('"') and not re.fullmatch(f'{_QUOTED}"', cell) for cell in cells)
+
+
+def _is_well_quoted(text: str, layout: Layout) -> bool:
+    """Whether the quotes that look stray enclose cells of several lines. The text may end in the middle of a row."""
+    cell = rf'(?:{_QUOTED}"|[^"\t\n]*+)'
+    rows = rf"(?:(?:{cell}\t){{{layout.width - 1}}}{cell}(?:\n|\Z)|\n)*+"
+    match = re.fullmatch(rf"({rows})(?:{cell}\t)*+(?:{cell}|{_QUOTED})", text)
+    return match is not None and any(line.count('"') % 2 for line in match[1].split("\n"))
+
+
+def _markdown_cells(line: str) -> list[str]:
+    cells = re.split(r"(?<!\\)\|", re.sub(r"^\||(?<!\\)\|$", "", line.strip()))
+    return [cell.strip().replace("\\|", "|") for cell in cells]
 
 
 def _spans_whole_rows(cells: list[str]) -> bool:

@@ -30,6 +30,9 @@ class Survey:
     unsaved_formula: str = ""
     merged: list[str] = field(default_factory=list)
 
+    def allowed_cells(self) -> int:
+        return max(_MAX_EMPTY_CELLS, _EMPTY_CELLS_FOR_EACH_FILLED * self.cells)
+
     def check(self) -> None:
         from openpyxl.utils import get_column_letter, range_boundaries
 
@@ -38,8 +41,7 @@ class Survey:
                 f"{self.place}, cell {self.unsaved_formula}: it is a formula with no saved value. Open and save the "
                 "workbook in a spreadsheet program; if the cell is text that starts with =, use CSV."
             )
-        allowed = max(_MAX_EMPTY_CELLS, _EMPTY_CELLS_FOR_EACH_FILLED * self.cells)
-        if self.last_row * self.last_column > allowed or self.last_row > MAX_BLANK_LINES + self.cells:
+        if self.last_row * self.last_column > self.allowed_cells() or self.last_row > MAX_BLANK_LINES + self.cells:
             raise UserError(
                 f"{self.place}: its {self.cells:,} values are spread up to column {get_column_letter(self.last_column)}"
                 f" and row {self.last_row}. Delete the stray cells, or copy the table to a new sheet."
@@ -119,7 +121,7 @@ class _SheetScan(_Scan):
         super().__init__("row")
         self.survey, self.long_string = survey, long_string
         self.column_number: Any = column_index_from_string
-        self.row, self.column = 0, 0
+        self.row, self.column, self.tags = 0, 0, 0
         self.kind, self.value, self.is_formula = "n", "", False
 
     def cell(self) -> str:
@@ -129,6 +131,11 @@ class _SheetScan(_Scan):
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         super().start(tag, attributes)
+        self.tags += 1
+        if self.items > MAX_BLANK_LINES + 2 * self.survey.cells or self.tags > self.survey.allowed_cells():
+            raise UserError(
+                f"{self.survey.place}: it has millions of empty rows or cells. Copy the table to a new workbook."
+            )
         if self.tag == "c":
             letters = attributes.get("r", "").rstrip("0123456789")
             self.column = self.column_number(letters) if letters else self.column + 1

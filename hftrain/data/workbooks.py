@@ -1,20 +1,27 @@
 """Excel workbooks. Every cell is text, as it is shown."""
 
 import datetime
+import decimal
 import re
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import chain
 from typing import IO, Any
 
 from hftrain.config.data import ReadOptions
-from hftrain.data.headers import SAMPLE_ROWS, find_header, named_rows
+from hftrain.data.columns import LONE_LABELS
+from hftrain.data.headers import find_header, first_rows, named_rows
 from hftrain.data.notices import listed, warn_once
 from hftrain.data.records import Row, RowError
+from hftrain.data.shapes import known_names, plain_name
 from hftrain.data.workbook_survey import Survey, survey_sheets
 from hftrain.errors import UserError
 
 # How Excel writes a control character, such as a tab.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+
+
+class _Error(str):
+    """What a formula that failed shows, such as #N/A."""
 
 
 def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[Row | RowError]:
@@ -29,7 +36,7 @@ def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[
             if sheet.title == options.sheet or (options.sheet is None and sheet.sheet_state == "visible"):
                 survey = surveys[sheet.title]
                 rows = _sheet_rows(sheet, survey)
-                sample = list(islice(rows, SAMPLE_ROWS))
+                sample = first_rows(rows, lambda row: not row[1])
                 header = find_header([cells for _, cells in sample], options.columns)
                 tables[sheet.title] = header, chain(sample, rows)
         titles = [title for title, (header, _) in tables.items() if header.known] or list(tables)
@@ -42,13 +49,22 @@ def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[
         if options.sheet is None and (others := [sheet.title for sheet in filled if sheet.title != title]):
             warn_once(f"{name}: the sheet '{title}' is read, and not {listed(others)}. data.sheet chooses one.")
         header, rows = tables[title]
-        yield from named_rows(rows, header, ragged=True)
+        used = known_names(options.columns).union(LONE_LABELS) - set(map(plain_name, options.ignore))
+        yield from (_without_errors(row, used) for row in named_rows(rows, header, ragged=True))
     except UserError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise.
         raise UserError(
             f"{name} is not a readable .xlsx workbook ({error}). If it is an archive, unpack it."
         ) from error
+
+
+def _without_errors(row: Row | RowError, used: set[str]) -> Row | RowError:
+    if not isinstance(row, RowError):
+        for column, text in row[1].items():
+            if isinstance(text, _Error) and plain_name(column) in used:
+                return RowError(row[0], f"'{column}' has the error {text}. Correct the formula, or type the value.")
+    return row
 
 
 def _sheet_rows(sheet: Any, survey: Survey) -> Iterator[tuple[str, list[str]]]:
@@ -66,6 +82,8 @@ def _cell_text(cell: Any) -> str:
     value = cell.value
     if value is None:
         return ""
+    if cell.data_type == "e":
+        return _Error(value)
     if isinstance(value, str):
         value = _ESCAPE.sub(lambda match: chr(int(match[1], 16)), value.replace("_x000D_\r\n", "\n"))
         return value.replace("\r\n", "\n").replace("\r", "\n")
@@ -76,7 +94,14 @@ def _cell_text(cell: Any) -> str:
     if not isinstance(value, int | float):
         return str(value)
     if shown := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format):
-        grouped, digits, decimals, percent = shown.groups("")
-        width = len(digits) + len(decimals) + bool(decimals)
-        return f"{value * (100 if percent else 1):0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"
+        return _formatted(value, *shown.groups(""))
     return f"{value:.15g}" if isinstance(value, float) else str(value)
+
+
+def _formatted(value: float, grouped: str, digits: str, decimals: str, percent: str) -> str:
+    """Excel keeps 15 digits, rounds a half away from zero, and pads the number without its sign."""
+    number = decimal.Decimal(f"{value:.15g}" if isinstance(value, float) else value) * (100 if percent else 1)
+    width = len(digits) + len(decimals) + bool(decimals)
+    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
+        text = f"{abs(number):0{width}{',' if grouped else ''}.{len(decimals)}f}"
+    return f"{'-' if number < 0 and text.strip('0.,') else ''}{text}{percent}"

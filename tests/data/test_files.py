@@ -46,12 +46,19 @@ TEXTS = {
     "many blank lines first": "\n" * 60 + table(),
     "preamble": "Exported,today\nBy,me\n\n" + table(),
     "joined": table(PAIRS[:2]) + table(PAIRS[2:]),
+    "joined in another case": table(PAIRS[:2]) + table(PAIRS[2:], ("Prompt", " COMPLETION")),
+    "underlined header": table([("------", "----------"), *PAIRS]),
+    "title as wide as the table": "Support chats, all of them\n" + table(),
+    "comments": "# exported 2024, by Ann, v2\n# do not edit, please\n" + table(),
+    "title and many blank rows": "Title,\n" + ",\n" * 60 + table(),
+    "like bzip2": "BZh9 chats\n" + table(),
     "json lines": lines(),
     "json array": json.dumps(objects(), ensure_ascii=False),
     "indented array": json.dumps(objects(), ensure_ascii=False, indent=2),
     "indented objects": "\n".join(json.dumps(row, indent=1) for row in objects()),
     "wrapped": json.dumps({"version": 1, "data": objects()}),
     "indented wrapper": json.dumps({"data": objects(), "more": {"a": [1]}}, indent=1),
+    "wrapper whose last row is alone on a line": '{"samples": [' + ",\n".join(lines(PAIRS).splitlines()) + "\n]}",
     "wrapper with a row on each line": '{"data": [\n' + ",".join(lines().splitlines(keepends=True)) + "]}",
 }
 
@@ -76,6 +83,7 @@ def test_every_way_of_saving_gives_the_same_rows(pairs, kind):
         ("cp1252", "Où est le café ?", "C’est très près d’ici – à côté"),
         ("cp1252", "Price?", "£3"),
         ("cp1252", "Café?", "déjà vu, où, là"),
+        *(("cp1252", "Say it", text) for text in ("Chi è? È Marco", "naïve", "Où est la gare?", "50¢", "Più tardi")),
         ("cp1250", "Kde je nádraží?", "Běžte rovně, pak doleva přes řeku"),
         ("cp1254", "İstasyon nerede?", "Düz gidin, sağa dönün, karşınızda"),
         ("cp1255", "מה בירת צרפת?", "בירת צרפת היא פריז"),
@@ -172,6 +180,12 @@ BROKEN = {
     "missing cell": ("a.csv", 'Title\nprompt,completion\n"a\nb",c\nd\n', "line 5: it has 1 cells"),
     "open quote": ("a.csv", 'prompt,completion\na,b\n"c,d\ne,f\n', "line 3: a quote"),
     "paired stray quotes": ("a.tsv", "prompt\tcompletion\n" + '"a\nb"\tc\n"d\te\nf"\tg\n', "line 4: a quote joins"),
+    "a tab after a line break": ("a.tsv", table([("q", "Ages:\nAnn\t3")], delimiter="\t").strip(), "data.quotes=true"),
+    "header in another order": (
+        "a.csv",
+        table([("a", "b"), ("Completion", "prompt")]),
+        "line 3: it repeats the header",
+    ),
     "two columns of one name": ("a.csv", "prompt,Prompt,completion\na,b,c\n", "line 1: two columns"),
     "cut line": ("a.jsonl", GOOD + GOOD[:20], "line 2: it is not valid JSON"),
     "cut first line": ("a.jsonl", GOOD[:20] + "\n" + GOOD, "line 1: it is not valid JSON"),
@@ -225,6 +239,45 @@ def test_random_cells_survive_every_format(pairs):
         assert pairs(lines(rows)) == rows
         assert pairs(table(rows, delimiter=rng.choice(",;|")), "a.csv") == rows
         assert pairs(table(rows, delimiter="\t"), "a.tsv", quotes=True) == rows
+
+
+def test_random_tab_separated_cells_are_right_or_refused(pairs):
+    rng, refused = random.Random(0), 0
+    for _ in range(400):
+        cell = lambda: "x" + "".join(rng.choices(["a", "\t", "\n", '"', "\nb\t"], k=rng.randint(0, 2)))  # noqa: E731
+        rows = [(cell(), cell()) for _ in range(rng.randint(1, 2))]
+        try:
+            assert pairs(table(rows, delimiter="\t"), "a.tsv") == rows
+        except UserError as error:
+            assert "data.quotes=true" in str(error)
+            refused += 1
+    assert 0 < refused < 200
+
+
+def test_a_quoted_table_whose_sample_ends_inside_a_cell(pairs):
+    with pytest.raises(UserError, match=r"line 2: .*data\.quotes=true"):
+        pairs(table([("q", "def f():\n\t" + "x" * 1000)] * 300, delimiter="\t"), "a.tsv")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.txt"])
+@pytest.mark.parametrize(("edge", "rule"), [("|", "---|---"), ("|", ":-|-:"), ("", "--- | ---")])
+def test_a_markdown_table(pairs, name, edge, rule):
+    rows = ["Prompt | Completion", rule, ' "a" b  | c \\| d ', " - | - "]
+    assert pairs("".join(f"{edge}{row}{edge}\n" for row in rows), name) == [('"a" b', "c | d"), ("-", "-")]
+
+
+def test_a_workbook_rounds_as_excel_does(pairs):
+    cells = {(0.125, "0.00"): "0.13", (2.675, "0.00"): "2.68", (12.5, "0"): "13", (-12.5, "0"): "-13"}
+    cells |= {(0.285, "0%"): "29%", (-7, "000"): "-007", (-0.001, "0.00"): "0.00", (1234.5, "#,##0"): "1,235"}
+    rows = [["A title"], *[[]] * 60, ["prompt", "completion"], *(["q", cell] for cell in cells)]
+    assert pairs(workbook(A=rows), "a.xlsx") == [("q", text) for text in cells.values()]
+
+
+def test_an_error_in_a_cell_that_is_used_makes_a_bad_row(pairs):
+    content = workbook(A=[["prompt", "completion", "check"], ["a", "b", "#REF!"], ["c", "#N/A"]])
+    with pytest.raises(UserError, match="row 3: 'completion' has the error #N/A"):
+        pairs(content, "a.xlsx")
+    assert pairs(content, "a.xlsx", skip_bad_rows=True) == [("a", "b")]
 
 
 def test_damaged_files_raise_only_user_errors(read):

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pytest
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
+from hftrain.data import workbook_survey
 from hftrain.data.limits import MAX_BLANK_LINES, MAX_ROW_CHARACTERS, MAX_SKIPPED_CHARACTERS
 from hftrain.errors import UserError
 from tests.data.saved import arrow, lines, objects, parquet, table, workbook
@@ -96,6 +97,16 @@ def test_a_stray_cell_far_away_is_refused_and_an_empty_one_is_not(read):
     assert [record.text for record in read(edited(content, "</sheetData>", far.format("")), "a.xlsx")] == ["a"]
     with pytest.raises(UserError, match=r"column XFD and row 1048576\. Delete"):
         read(edited(content, "</sheetData>", far.format("<v>1</v>")), "a.xlsx")
+
+
+@pytest.mark.parametrize("empty", ["<row/>" * 1000, "<row>" + "<c/>" * 1000 + "</row>"], ids=["rows", "cells"])
+def test_endless_empty_rows_in_a_workbook(read, monkeypatch, empty):
+    monkeypatch.setattr(workbook_survey, "MAX_BLANK_LINES", 5000)
+    monkeypatch.setattr(workbook_survey, "_MAX_EMPTY_CELLS", 20_000)
+    content = workbook(A=[["text"], ["a"]])
+    assert len(read(edited(content, "</sheetData>", empty * 4 + "</sheetData>"), "a.xlsx")) == 1
+    with pytest.raises(UserError, match="sheet A: it has millions of empty rows or cells"):
+        read(edited(content, "</sheetData>", empty * 21 + "</sheetData>"), "a.xlsx")
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,9 @@ def cells_of(text):
         ("All our reviews", "text/a/b"),
         ("Reviews/", "text/a/b"),
         ("Exported,today", "prompt,completion,note/a,b,c"),
+        ("Support,March", "prompt,completion/a,b"),
+        ("Source:,Zendesk/By:,me", "id,prompt,completion/1,a,b"),
+        ("Chats,March 2024,v2", "id,prompt,completion/1,a,b"),
         ("Exported,today/By,me/", "prompt,completion/a,b"),
     ],
 )
@@ -74,6 +77,8 @@ def test_the_header_is_the_first_row_below_any_title(rows, told, title, body):
         (",left,right/0,question,answer/1,a,b", "2: this may name the columns"),
         ("text/Hello there/user,answer/a,b", "3: this may name the columns"),
         ("review/fine/content/poor", "3: this may name the columns"),
+        ("Input,Output/Question,Answer/a,b", "2: this may name the columns"),
+        ("Input,,Output/Context,Question,Answer/a,b,c", "2: this may name the columns"),
         ("Document,a.pdf//prompt,completion/a,b", "3: this may name the columns"),
     ],
 )
@@ -139,10 +144,19 @@ def merged():
         ("text,label\na,b\ntext,label\nc,d\n", ["line 3 repeats the header"]),
         (workbook(Notes=[["see next"]], Data=[["text"], ["a"]]), ["'Notes'", "data.sheet"]),
         ("cat,gato\ndog,perro\n", ["line 1 is taken for the names"]),
+        ("prompt,completion\na,b\nanswer,question\n", ["line 3 looks like another header"]),
         (merged(), ["B2:B3"]),
         (json.dumps({"system": "Be kind.", "train": [{"a": 1}], "test": [{"a": 2}]}), ["'test'", "data.system"]),
     ],
-    ids=["unnamed column", "repeated header", "other sheet", "first row", "merged cells", "keys beside the rows"],
+    ids=[
+        "unnamed column",
+        "repeated header",
+        "other sheet",
+        "first row",
+        "other names",
+        "merged cells",
+        "keys beside the rows",
+    ],
 )
 def test_what_is_left_out_is_named_once(rows, told, content, words):
     assert rows(content) == rows(content)
