@@ -180,7 +180,7 @@ def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bo
         warn_once(f"{top} is taken for the names of the columns. If it is data, add a line of names above it.")
     unnamed = [column for column, name in enumerate(names) if not name]
     plain = _plain_names(first)
-    starts = {"", *plain, *_USUAL_NAMES}
+    starts = {name.strip().casefold()[:4] for name in ("", *first, *_USUAL_NAMES)}  # Rules out most rows quickly.
     notices: dict[str, str] = {}  # The first place of each.
     is_below_header = True
 
@@ -188,7 +188,7 @@ def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bo
         warn_once(f"{notices.setdefault(notice, place)} {notice}")
 
     for place, cells in rows:
-        words = _plain_names(cells) if cells and plain_name(cells[0][:_LONGEST_NAME]) in starts else []
+        words = _plain_names(cells) if cells and cells[0].strip()[:4].casefold()[:4] in starts else []
         was_below_header, is_below_header = is_below_header, words == plain
         if sum(map(len, cells)) > MAX_ROW_CHARACTERS:
             yield RowError(place, TOO_LONG)

@@ -41,7 +41,7 @@ def read_json(
 def _starts_with_long_value(lines: list[str]) -> bool:
     """Whether the first value goes on over several lines. A row that was cut short fails by the third."""
     try:
-        return json.JSONDecoder().raw_decode("\n".join(lines).lstrip())[1] > len(lines[0])
+        return json.JSONDecoder().raw_decode("\n".join([*lines, ""]).lstrip())[1] > len(lines[0])
     except (ValueError, RecursionError) as error:
         return getattr(error, "lineno", 0) > 3
 
@@ -90,7 +90,7 @@ class _Values:
             yield row
 
     def _outline(self, depth: int, key: str = "", stop_at_rows: bool = False) -> tuple[Any, bool]:
-        """Pass over a value that may not fit in memory, and keep only the first row of each list of rows.
+        """Pass over a value that may not fit in memory, and keep only the first rows of each list of rows.
 
         Also whether it stopped early, at a list whose name leaves no doubt.
         """
@@ -106,9 +106,8 @@ class _Values:
         if start == "[" and is_row(first := self._first_item(), key):
             if stop_at_rows and key in WRAPPERS and is_object_row(first):
                 return [first], True
-            for place in self._items():
-                self._take(place)
-            return [first], False
+            taken = (self._take(place)[0] for place in self._items())
+            return [item for number, item in enumerate(taken) if number < 2], False
         value, _ = self._take(self._place(), _NOT_WRAPPED)
         return [value[0]] if is_chat(value) else None, False
 

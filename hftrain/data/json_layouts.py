@@ -45,6 +45,8 @@ def _lists_of_rows(value: dict[str, Any], configured: set[str], depth: int) -> l
     if any(plain_name(key) in configured or _marks_a_row(key, inner) for key, inner in value.items()):
         return []
     found = [key for key, items in lists.items() if any(is_row(item, key) for item in items[:10])]
+    # One item beside other keys is part of a row, as in {"task": ..., "instances": [{...}]}.
+    found = [key for key in found if len(lists[key]) > 1 or len(value) == 1 or plain_name(key) in WRAPPERS]
     if found or depth == 1:
         return [(key,) for key in [key for key in found if plain_name(key) in WRAPPERS] or found]
     objects = {key: inner for key, inner in value.items() if isinstance(inner, dict)}

@@ -62,7 +62,8 @@ def test_columns(read, pairs):
 @pytest.mark.parametrize(
     ("row", "columns"),
     [
-        ({"instruction": "q", "instances": [{"input": "a", "output": "b"}]}, {}),
+        ({"instruction": "q", "instances": [{"input": "a", "output": "b"}] * 2}, {}),
+        ({"task": "q", "instances": [{"input": "a", "output": "b"}]}, {}),
         ({"prompt": "q", "completion": [{"question": "a", "answer": "b"}]}, {}),
         ({"prompt": {"name": "a", "city": "b"}, "completion": {"name": "A", "city": "B"}}, {}),
         ({"prompt": [{"text": "a"}], "completion": [{"text": "b"}]}, {}),

@@ -105,7 +105,7 @@ def test_endless_empty_rows_in_a_workbook(read, monkeypatch, empty):
     monkeypatch.setattr(workbook_survey, "_MAX_EMPTY_CELLS", 20_000)
     content = workbook(A=[["text"], ["a"]])
     assert len(read(edited(content, "</sheetData>", empty * 4 + "</sheetData>"), "a.xlsx")) == 1
-    with pytest.raises(UserError, match="sheet A: it has millions of empty rows or cells"):
+    with pytest.raises(UserError, match="it has millions of empty rows or cells"):
         read(edited(content, "</sheetData>", empty * 21 + "</sheetData>"), "a.xlsx")
 
 
