@@ -8,8 +8,8 @@ from hftrain.data.cells import is_empty, plain_name, structure_in
 from hftrain.data.columns import ALIASES, ID, LONE_LABELS
 from hftrain.data.content import is_plain_list
 from hftrain.data.fields import is_format, leaves, path_of, paths
+from hftrain.data.media import is_media
 from hftrain.data.records import is_chat
-from hftrain.data.unused import is_media
 
 # Columns without which a prompt is usually incomplete.
 _PROMPT_DETAILS = {"input", "context", "passage", "choices", "options", "documents", "instructions"}

@@ -5,7 +5,7 @@ from typing import Any
 
 from hftrain.config.data import Columns, ReadOptions
 from hftrain.data.cells import as_text, from_json_cell, plain_name
-from hftrain.data.chats import RowParts, read_chat, with_system
+from hftrain.data.chats import read_chat, with_system
 from hftrain.data.columns import ALIASES, find_parts, looked_into
 from hftrain.data.fields import Getter, Path, getter, inside, named_fields, paths, remainder
 from hftrain.data.hints import column_hint
@@ -13,6 +13,7 @@ from hftrain.data.messages import chat_in
 from hftrain.data.purpose import CHATS, Purpose
 from hftrain.data.reading import Reading, key_name
 from hftrain.data.records import IGNORE, BadRow, Message, Record
+from hftrain.data.row_parts import RowParts
 from hftrain.data.tools import to_tools
 from hftrain.data.transcripts import read_transcript
 

@@ -5,21 +5,12 @@ import shlex
 from functools import lru_cache
 from typing import Any
 
-from hftrain.data.cells import as_number, is_empty, snake_name, yes_or_no
+from hftrain.data.cells import as_number, snake_name, yes_or_no
+from hftrain.data.media import holds_media, is_media, may_name_media
 from hftrain.data.reading import key_name
 from hftrain.data.records import Record, RowError
 
 _MAX_NAMES = 100
-_MEDIA_NAME = re.compile(
-    r"(image|img|audio|video)s?(_?(\d+|urls?|paths?|files?|bytes|base64))?|pixel_values|input_features"
-)
-_MEDIA_FILE = re.compile(
-    r"\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|opus|m4a|mp4|mov|avi|webm)(['\"]\])?$", re.IGNORECASE
-)
-# These may also name a text, which has spaces.
-_PICTURE_NAME = re.compile(r"(photo|picture|screenshot|speech|wav|frame)s?(_(urls?|paths?|files?|base64))?")
-_MEDIA_IDS = ("image_id", "audio_id", "video_id")
-_PLACEHOLDER = re.compile(r"<(image|audio|video)>")
 _WEIGHT = re.compile(
     r"((sample|example|row|instance|loss|train|training|importance|token|turn|message)_)?weights?|loss_scales?|loss"
     r"|((loss|completion|assistant|label|train|response)_)?masks?|train|trainable|train_on|learn|compute_loss"
@@ -36,39 +27,18 @@ _DISAPPROVAL = re.compile(
 _HISTORIES = {"history", "chat_history", "conversation_history", "previous_messages", "dialogue_history"}
 
 
-def is_media(name: str, value: Any) -> bool:
-    if is_empty(value) or isinstance(value, int | float):
-        return False
-    if _PICTURE_NAME.fullmatch(snake_name(name)) and " " not in str(value)[:200].replace(", ", ","):
-        return True
-    return bool(_MEDIA_NAME.fullmatch(snake_name(name))) or _holds_media(value)
-
-
 @lru_cache(4096)
 def _is_telling(name: str) -> bool:
     """Whether a value of this name could change what is learnt. Most cannot, and need no closer look."""
-    is_listed = name in _GRADES or name in _HISTORIES or name in _MEDIA_IDS or name == "margin"
-    return is_listed or any(names.fullmatch(name) for names in (_MEDIA_NAME, _PICTURE_NAME, _WEIGHT, _SKIP, _VERDICT))
-
-
-def _holds_media(value: Any) -> bool:
-    if isinstance(value, str):
-        return value.startswith(("data:image/", "data:audio/")) or bool(
-            len(value) < 500 and _MEDIA_FILE.search(value.partition("?")[0][-8:])
-        )
-    if isinstance(value, dict):
-        return "sampling_rate" in value or any(is_media(str(key), item) for key, item in value.items())
-    return any(map(_holds_media, value)) if isinstance(value, list) else isinstance(value, bytes)
+    is_listed = name in _GRADES or name in _HISTORIES or name == "margin"
+    return is_listed or may_name_media(name) or any(names.fullmatch(name) for names in (_WEIGHT, _SKIP, _VERDICT))
 
 
 def is_labelled_false(record: Record) -> bool:
     """Whether a chat's label turns it off. A label that may be no verdict counts as unused, and is judged as such."""
     verdict = yes_or_no(record.label)
-    answer = record.messages[-1]["content"] if record.messages else ""
-    # If the user made the answer from other columns, or it is itself yes or no, the label may just repeat it.
-    may_be_a_class = "label" not in record.named and bool(
-        record.named & {"prompt", "completion"} or answer.lower() in ("yes", "no")
-    )
+    # If the user made the answer from other columns, the label may be the class that the answer puts into words.
+    may_be_a_class = "label" not in record.named and not record.named.isdisjoint({"prompt", "completion"})
     if verdict is None or (may_be_a_class and not verdict and (record.label or "").lower() != "false"):
         record.leave_parts("label")
         return False
@@ -114,7 +84,7 @@ class Unused:
             if read and (path in read or path.partition(".")[0] in read):
                 continue
             name = snake_name(path.rpartition(".")[2])
-            if (_is_telling(name) or _holds_media(values)) and not self._is_ignored(path):
+            if (_is_telling(name) or holds_media(values)) and not self._is_ignored(path):
                 if path in record.columns and not self._passed_on and (dropped := _turns_the_row_off(name, values[0])):
                     reason = dropped
                     self.switches.add(path)
@@ -124,15 +94,9 @@ class Unused:
                         blocking[path] = what
             if len(self.names) < _MAX_NAMES:
                 self.names[path] = None
-        if (
-            (label := record.parts.get("label")) in self.switches
-            and label in self.names
-            and not self._passed_on
-            and "label" not in record.named
-        ):
-            blocking.setdefault(
-                label, "is false in some rows, and neither true nor false in others, so it may be no verdict"
-            )
+        label = record.parts.get("label", "") if "label" not in record.named and not self._passed_on else ""
+        if label in self.switches and label in self.names:
+            blocking.setdefault(label, "is false in some rows and neither true nor false in others, so is no verdict")
         if blocking and not reason:
             path, what = next(iter(blocking.items()))
             names = ",".join(dict.fromkeys(map(key_name, [*self._ignore, *blocking])))
@@ -146,8 +110,7 @@ class Unused:
 
     def _lesson(self, path: str, name: str, value: Any, record: Record) -> str | None:
         """What training would miss without this value, if anything."""
-        is_awaited = name in _MEDIA_IDS and any(_PLACEHOLDER.search(turn["content"]) for turn in record.messages or [])
-        if is_awaited or is_media(name, value):
+        if is_media(name, value, record.messages):
             return "holds an image, audio or video, which the model would never be given: hftrain trains on text only"
         if self._passed_on:
             return None

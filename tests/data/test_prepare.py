@@ -5,9 +5,12 @@ import json
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
+from transformers.utils import chat_template_utils
 
 from hftrain.cli.main import main
 from hftrain.config.schema import Config
