@@ -5,6 +5,7 @@ from typing import Any
 
 from hftrain.data.cells import plain_name, snake_name, structure_in
 from hftrain.data.fields import named_fields
+from hftrain.data.purpose import Purpose
 from hftrain.data.records import BadRow, is_chat
 
 ALIASES = {
@@ -39,7 +40,7 @@ _SHAPES = [
     (("text",), ("text_pair", "label", "system")),
     (("prompt",), ("context", *_BESIDE_A_CHAT, "label")),
 ]
-# Names that are too common to be the label, unless the text has no other column.
+# Names that are too common to be the label, unless the text has no other column or the method needs a label.
 LONE_LABELS = ("category", "intent", "class", "sentiment")
 ID = re.compile(r"(.*_)?(id|idx|index)|unnamed:_0")
 _REQUESTS = ("input", "request", "body")
@@ -70,7 +71,7 @@ def looked_into(row: dict[str, Any]) -> tuple[tuple[str, str, str], ...]:
     return tuple(found)
 
 
-def find_parts(row: dict[str, Any], named: dict[str, str], prefer_answer: bool) -> dict[str, str] | None:
+def find_parts(row: dict[str, Any], named: dict[str, str], purpose: Purpose) -> dict[str, str] | None:
     """The column, field or format string for each part of a row, or None if that is not evident."""
     taken = {plain_name(field) for spec in named.values() for field in named_fields(spec)}
     available = {key: value for key, value in row.items() if plain_name(key) not in taken and value is not None}
@@ -78,7 +79,7 @@ def find_parts(row: dict[str, Any], named: dict[str, str], prefer_answer: bool) 
     free = {plain_name(key): key for key in available if all(key != column for column, _, _ in inner)}
     free = {name: field for _, name, field in inner} | free
     found = {part: [free[name] for name in names if name in free] for part, names in ALIASES.items()}
-    if prefer_answer and "answer" in free:
+    if purpose.answer_is_a_reference and "answer" in free:
         found["completion"] = [free["answer"]]
     if "prompt" in named:
         found["context"] = []
@@ -86,7 +87,9 @@ def find_parts(row: dict[str, Any], named: dict[str, str], prefer_answer: bool) 
         answered = "completion" in named or found["completion"]
         found["prompt"], found["context"] = found["context"] or (found["text"] if answered else []), []
     if found["text"] and not found["label"] and not (found["prompt"] or found["messages"] or found["chosen"]):
-        found["label"] = _implied_label(row, found["text"][0]) if not found["input_ids"] else []
+        found["label"] = (
+            _implied_label(row, found["text"][0], "label" in purpose.needs) if not found["input_ids"] else []
+        )
     found |= {part: [spec] for part, spec in named.items()}
     for needed, optional in _SHAPES:
         if all(found[part] for part in needed) and named.keys() - {"system"} <= {*needed, *optional}:
@@ -100,10 +103,11 @@ def find_parts(row: dict[str, Any], named: dict[str, str], prefer_answer: bool) 
     return None
 
 
-def _implied_label(row: dict[str, Any], text: str) -> list[str]:
+def _implied_label(row: dict[str, Any], text: str, is_needed: bool) -> list[str]:
     """A text's label under another name, or its null label or answer, which must not turn the row into a document."""
     others = {plain_name(name): name for name in row if name != text and not ID.fullmatch(plain_name(name))}
     if others.keys() & {*ALIASES["prompt"], *ALIASES["messages"]}:
         return []
-    names = ("label", *ALIASES["completion"], *(LONE_LABELS if len(others) == 1 else ()))
+    is_evident = len(others) == 1 or (is_needed and len(others.keys() & LONE_LABELS) == 1)
+    names = ("label", *ALIASES["completion"], *(LONE_LABELS if is_evident else ()))
     return [others[name] for name in names if name in others]

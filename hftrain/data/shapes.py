@@ -75,7 +75,7 @@ class Shaper:
 
     def _plan(self, row: dict[str, Any]) -> _Plan:
         wanted = {name: value for name, value in row.items() if key_name(name) not in self._ignored}
-        specs = find_parts(wanted, self._named, self._purpose.answer_is_a_reference)
+        specs = find_parts(wanted, self._named, self._purpose)
         if specs is None:
             raise BadRow(f"it is not evident what to train on. {column_hint(wanted, self._purpose.needs, self._named)}")
         used = paths(specs.values(), row)

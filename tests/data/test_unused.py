@@ -125,6 +125,11 @@ def test_the_teacher_is_not_given_a_solution_that_is_marked_wrong(inspect):
     assert inspect([QA, QA | {"label": 0}], "method=rlt").counts == {"dropped_labelled_false": 1}
 
 
+def test_a_classifier_finds_its_category_among_other_columns(inspect):
+    result = inspect([{"text": "Hi", "category": name, "notes": "x"} for name in "ab"], "method=classify")
+    assert [example["label"] for example in result.examples] == ["a", "b"] and result.unused == ["notes"]
+
+
 def test_a_question_beside_a_labelled_text_is_pointed_out(inspect):
     rows = [{"question": "Who?", "sentence": "Ann.", "label": label} for label in "ab"]
     assert "data.columns.text=question data.columns.text_pair=sentence" in inspect(rows, "method=classify").said
