@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from peft.tuners import lora
+from peft.utils import TrainableTokensWrapper
 from torch import Tensor, nn
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -40,6 +41,16 @@ def keep_head_gathered(model: Any) -> None:
             from deepspeed.runtime.zero import register_external_parameter
 
             register_external_parameter(model, parameter)
+
+
+def fit_to_trl_head(model: Any) -> None:
+    """TRL computes log-probabilities from a model's `base_model` and its head's `weight` and `bias`."""
+    head = model.get_output_embeddings()
+    if isinstance(head, TrainableTokensWrapper):  # It passes on the weight alone.
+        vars(head)["bias"] = head.original_module.bias
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    if getattr(inner, "base_model", None) is inner and hasattr(inner, "model"):  # Llama 4 names a part that it does not have.
+        inner.base_model_prefix = "model"
 
 
 @contextmanager

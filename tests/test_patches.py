@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from hftrain.patches import lora_in_place
+from tests import families
 
 
 def test_deepspeed_still_builds_its_shared_memory_op_unless_it_is_marked_incompatible():
@@ -24,6 +25,12 @@ def test_trl_still_leaves_the_head_unregistered_under_zero3():
 
     source = inspect.getsource(utils)
     assert "lm_head.weight" in source and "register_external_parameter" not in source
+
+
+def test_trl_still_misses_a_wrapped_heads_bias_and_llama_4s_backbone():
+    head = peft.utils.TrainableTokensWrapper(torch.nn.Linear(2, 3), "default", [0])
+    llama4 = families.make_family("llama4_text")
+    assert not hasattr(head, "bias") and llama4.base_model is llama4
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are left alone")

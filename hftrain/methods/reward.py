@@ -5,9 +5,11 @@ from typing import Any
 
 import pyarrow as pa
 
+from hftrain.config.schema import Config
 from hftrain.data.encoder import IDS
 from hftrain.data.records import Example, Message, Record
 from hftrain.data.tokens import Tokens
+from hftrain.errors import UserError
 from hftrain.methods.answers import PairEncoder, answered
 from hftrain.methods.with_trl import TrlDefaults, TrlMethod, trl
 
@@ -47,4 +49,8 @@ class RewardArguments(TrlDefaults, trl.RewardConfig):
 
 
 class RewardTrainer(TrlMethod, trl.RewardTrainer):
-    pass
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        super().check_config(config)
+        if config.args.get("train_sampling_strategy") == "group_by_length":
+            raise UserError("method=reward cannot group pairs by length. Remove args.train_sampling_strategy.")

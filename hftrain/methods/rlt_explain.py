@@ -13,6 +13,7 @@ from hftrain.evaluation.generate import generate
 from hftrain.methods.rlt import RltArguments, StudentReward
 from hftrain.methods.rlt_layout import STUDENT_SYSTEM, cut_explanation, student_answer, with_system
 from hftrain.models.load import context_length, load_for_inference, merged
+from hftrain.patches import fit_to_trl_head
 from hftrain.result import RunResult
 
 _QUESTIONS_AT_ONCE = 32
@@ -56,6 +57,7 @@ def _best_rows(config: Config, result: RunResult, candidates: int, batch_size: i
     names = str(result.model_dir), config.trainer.options["student"]
     teacher, student = (merged(load_for_inference(name, config.model, device=device)) for name in names)
     for model in (teacher, student):
+        fit_to_trl_head(model)
         add_fused_lm_head(model, temperature=temperature)
     weights = {name: value for name, value in config.trainer.options.items() if name not in ("student", "rewards")}
     score = StudentReward(data.encoder.layouts, **weights)

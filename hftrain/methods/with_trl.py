@@ -16,7 +16,7 @@ from hftrain.engine import engine_name, own_part, world_size
 from hftrain.errors import UserError, missing_extra
 from hftrain.methods.shards import drop_gathered, load_parts, save_parts
 from hftrain.models.load import weights_source
-from hftrain.patches import keep_head_gathered
+from hftrain.patches import fit_to_trl_head, keep_head_gathered
 from hftrain.runs import checksums
 from hftrain.runs.folder import write_text
 
@@ -75,6 +75,8 @@ class TrlMethod:
     def __init__(self, *, run_config: Config, model: Any, **kwargs: Any) -> None:
         self.run_config = run_config
         keep_head_gathered(model)
+        for each in filter(None, (model, kwargs.get("ref_model"))):
+            fit_to_trl_head(each)
         trained = [(parameter, parameter.data) for parameter in model.parameters() if parameter.requires_grad]
         try:
             super().__init__(model=model, **kwargs)  # type: ignore[call-arg]
@@ -166,6 +168,7 @@ def prepare_frozen(model: Any, trainer: Any) -> Any:
     from trl.models import prepare_deepspeed, prepare_fsdp
     from trl.trainer.utils import add_fused_lm_head
 
+    fit_to_trl_head(model)
     add_fused_lm_head(model.requires_grad_(False).eval(), temperature=trainer.args.temperature)
     if trainer.is_deepspeed_enabled:
         return prepare_deepspeed(model, trainer.accelerator)

@@ -263,5 +263,11 @@ def embedding_rows(model: Any) -> int:
 
 
 def grow_embeddings(model: Any, vocabulary: int) -> None:
-    if vocabulary > embedding_rows(model):
-        model.resize_token_embeddings(vocabulary)
+    if vocabulary <= (rows := embedding_rows(model)):
+        return
+    model.resize_token_embeddings(vocabulary)
+    # DeepSeek-V4 chooses experts from a table with a row for each token. New tokens borrow the first rows.
+    for module in model.modules():
+        for name, table in list(module.named_buffers(recurse=False)):
+            if table.dim() == 2 and len(table) == rows and table.dtype == torch.long:
+                setattr(module, name, table[torch.arange(vocabulary, device=table.device) % rows])

@@ -199,3 +199,8 @@ def test_vllm_settings_reach_trl(case, monkeypatch):
     settings = ["args.use_vllm=true", "args.vllm_gpu_memory_utilization=0.5", "args.temperature=0.6"]
     cases.trainer_for([*case("grpo"), *settings])
     assert (given["mode"], given["gpu_memory_utilization"], given["temperature"]) == ("colocate", 0.5, 0.6)
+
+
+def test_a_reward_model_refuses_grouping_by_length(case):
+    with pytest.raises(UserError, match="cannot group pairs"):
+        hftrain.train([*case("reward"), "args.train_sampling_strategy=group_by_length"])
