@@ -49,7 +49,7 @@ def fit_to_trl_head(model: Any) -> None:
     if isinstance(head, TrainableTokensWrapper):  # It passes on the weight alone.
         vars(head)["bias"] = head.original_module.bias
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    if getattr(inner, "base_model", None) is inner and hasattr(inner, "model"):  # Llama 4 names a part that it does not have.
+    if hasattr(inner, "model") and inner.base_model is inner:  # Llama 4 names a part that it does not have.
         inner.base_model_prefix = "model"
 
 

@@ -109,6 +109,8 @@ def _read_part(keys: Keys, content: Content) -> str:
         )
     if kind == "media":
         raise BadRow(f"it has a part of type '{name}'. hftrain trains on text only.")
+    if not typed:
+        keys.reading.notes.add("untyped_parts")
     if kind == "text":
         return as_text(keys.take(name, "text", "content")) or ""
     if kind == "reasoning":

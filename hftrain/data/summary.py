@@ -37,6 +37,7 @@ REASONS = _LOSSES | {
     "weight_on_a_prompt": "with a weight of 1 on a turn that is no answer, which only data.train_on=everything trains",
     "chat_as_history": "with a chat that is read as the history of the row's prompt",
     "reference_from_column": "with the answer column as the reference, and not the chat's last answer",
+    "untyped_parts": 'with blocks such as {"text": ...}, which are read as content and not as JSON',
     "prefill": "with a prompt that ends in the start of the answer, which is given and not trained",
     "tools_wrapped": "with a bare function schema, which is wrapped as chat templates expect",
     "transcript": "read as a dialogue of turns (data.literal=true keeps the text as it is)",

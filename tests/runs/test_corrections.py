@@ -16,7 +16,7 @@ from tests.runs.helpers import at, same_weights
 # Rows, and the settings under which today's code reads them as the first release did.
 CORRECTED = {
     "label": ({"prompt": "red", "completion": "cat", "label": 0}, ["data.ignore=label"], "label is false"),
-    "blocks": ({"messages": [user([{"text": "red"}]), assistant("no")]}, ["data.literal=true"], "tokens"),
+    "blocks": ({"messages": [user([{"text": "red"}]), assistant("no")]}, ["data.literal=true"], "with blocks"),
     "weight": (
         {"messages": [user("red"), assistant("no", loss_weight=0), user("blue"), assistant("yes")]},
         ["data.ignore=messages.loss_weight"],
