@@ -55,6 +55,8 @@ def main(argv: Sequence[str]) -> None:
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Libraries print there.
         subject = find_subject(arguments.run, arguments.overrides)
         check_weights(subject.trained.name)
+        if arguments.base and subject.base:
+            check_weights(subject.base.name)
         config = subject.trained.config
         if config.method.model != "causal_lm" or config.model.target:
             raise UserError(f"{arguments.run} does not generate text. Score it with: hftrain evaluate {arguments.run}")

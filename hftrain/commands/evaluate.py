@@ -61,6 +61,8 @@ def main(argv: Sequence[str]) -> None:
         subject = find_subject(arguments.run, arguments.overrides)
         check_weights(subject.trained.name)
         subject.base = None if arguments.no_base else subject.base
+        if subject.base:
+            check_weights(subject.base.name)
         keys = overridden_keys(arguments.overrides)
         result = _evaluate(subject, _for_evaluation(subject.trained.config, keys, scratch))
     if not is_main_process():

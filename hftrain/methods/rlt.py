@@ -21,6 +21,7 @@ from hftrain.methods.prompts import PromptEncoder
 from hftrain.methods.rlt_layout import TEACHER_SYSTEM, Layouts, cut_explanation, is_turned_off, question_and_solution
 from hftrain.methods.with_trl import prepare_frozen
 from hftrain.models.load import load_trained, merged
+from hftrain.runs.exported import check_weights
 
 _LIMIT = 100_000
 
@@ -101,6 +102,7 @@ class RltTrainer(GrpoTrainer):
         super().check_config(config)
         if not (name := config.trainer.options.get("student")):
             raise UserError("method=rlt needs trainer.student: the frozen model that the explanations should help.")
+        check_weights(name)
         as_student = config.model.model_copy(update={"name": name, "revision": None, "chat_template": None})
         try:
             student = load_tokenizer(config.model_copy(update={"model": as_student, "tokenizer": None}))

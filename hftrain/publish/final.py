@@ -11,13 +11,16 @@ from hftrain.publish.files import copy_model, replacing
 from hftrain.publish.privacy import public_config
 from hftrain.publish.verify import check_reloads
 from hftrain.runs.checkpoints import step_of
+from hftrain.runs.exported import check_weights, refuse_added_weights
 
 
 def export_final(checkpoint: Path, output_dir: Path, config: Config) -> None:
     """An earlier final/ stays in place until the new one has passed its check."""
     checkpoint, output_dir = Path(checkpoint), Path(output_dir)
+    refuse_added_weights(checkpoint)
     with replacing(output_dir / "final") as folder:
         copy_model(checkpoint, folder)
+        check_weights(folder)  # The base under an adapter may be another run's.
         make_config_loadable(folder)
         check_reloads(folder, checkpoint, config)
         add_base_if_needed(folder, config)

@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
+
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError, missing_extra
@@ -13,7 +15,7 @@ from hftrain.publish.files import WEIGHT_FILES, copy_model, matching, read_json,
 from hftrain.publish.final import describe
 from hftrain.publish.verify import PROBE_TEXT, ExportError, check_reloads, load_tokenizer, probe_logits, stop_ids
 from hftrain.runs import checkpoints
-from hftrain.runs.folder import is_run, read_config, read_state
+from hftrain.runs.folder import CONFIG, is_run, read_config, read_state
 
 TOLERANCE = 1e-3  # Of the largest logit. Merging in float32 only reorders sums, which costs about 1e-5.
 
@@ -38,7 +40,7 @@ def find_weights(path: Path) -> Path:
 
 def export_standalone(source: Path, destination: Path, merge: bool, dtype: str | None, trust_remote_code: bool) -> None:
     run_dir = source.absolute().parent
-    config = Config.model_validate(read_config(run_dir)) if is_run(run_dir) else _guess_config(source)
+    config = _config_of_run(run_dir) if is_run(run_dir) else _guess_config(source)
     config.model.trust_remote_code |= trust_remote_code
     is_adapter = (source / "adapter_config.json").is_file()
     rewrite = bool(dtype) or (is_adapter and merge)
@@ -139,6 +141,17 @@ def _gather_zero_shards(source: Path, folder: Path) -> None:
         name = "adapter_model.safetensors"
         weights = {key.replace(".default.", "."): value for key, value in weights.items() if ".default." in key}
     save_file({key: value.clone() for key, value in weights.items()}, folder / name, metadata={"format": "pt"})
+
+
+def _config_of_run(run_dir: Path) -> Config:
+    try:
+        return Config.model_validate(read_config(run_dir))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(
+            f"{run_dir / CONFIG} is damaged at '{'.'.join(map(str, first['loc']))}': {first['msg']}. Correct it, or "
+            "run the training command again, which writes it anew."
+        ) from error
 
 
 def _guess_config(source: Path) -> Config:

@@ -1,39 +1,110 @@
 """Whether the weights in final/, or in a checkpoint that is used as a model, are still those that were saved."""
 
+import contextlib
 from pathlib import Path
+from typing import Any
 
+from hftrain.console import log
 from hftrain.errors import UserError
+from hftrain.models.source import adapter_base
 from hftrain.runs import checkpoints, checksums
 from hftrain.runs.folder import is_run, read_state
-from hftrain.runs.unchecked import WEIGHTS
+from hftrain.runs.unchecked import WEIGHTS, is_readable
+
+_NOT_THE_MODEL = ("*.pt", "*.pth", "*.bin", "trainer_state.json", "README.md")
+_LOADED_IF_THERE = (*WEIGHTS, "*.index.json", "*/adapter_model.*")
 
 
-def weight_checksums(model: Path) -> dict[str, str]:
-    """Of the weights alone, because a model's card and settings are the user's to edit."""
+def record_of_weights(model: Path) -> dict[str, Any]:
+    """For run.json. Of the weights alone, because a model's card and settings are the user's to edit."""
+    paths = _weight_files(model)
     return {
-        path.name: checksums.of_file(path)
-        for pattern in WEIGHTS
-        for path in sorted(model.glob(pattern))
-        if path.is_file()
+        "final_checksums": {path.name: checksums.of_file(path) for path in paths},
+        "final_sizes": {path.name: path.stat().st_size for path in paths},
     }
+
+
+def _weight_files(model: Path, patterns: tuple[str, ...] = WEIGHTS) -> list[Path]:
+    found = (path for pattern in patterns for path in sorted(model.glob(pattern)))
+    return [path for path in found if path.is_file() and path.suffix in (".safetensors", ".bin", ".json")]
 
 
 def why_weights_are_broken(model: Path) -> str | None:
     """None also for a folder of which no run has a record."""
     model = model.resolve()
-    if model.name == "final" and is_run(model.parent) and model.is_dir():
-        recorded = read_state(model.parent).get("final_checksums") or {}
-        return checkpoints.why_files_differ(model, dict.fromkeys(recorded), recorded)
-    if not (model / checkpoints.SEAL).is_file():
-        return None
-    if not (facts := checkpoints.read_seal(model)):
+    if (model / checkpoints.SEAL).is_file():
+        return _why_checkpoint_differs(model, "")
+    if (model.parent / checkpoints.SEAL).is_file():
+        return _why_checkpoint_differs(model.parent, model.name)
+    if "final" in model.name and is_run(model.parent) and model.is_dir():
+        state = read_state(model.parent)
+        record = state if model.name == "final" else state.get("earlier_exports", {}).get(model.name, {})
+        return _why_export_differs(model, record.get("final_checksums") or {}, record.get("final_sizes") or {})
+    return None
+
+
+def _why_export_differs(model: Path, sums: dict[str, str], sizes: dict[str, int]) -> str | None:
+    """Damage never leaves a valid file of another name or size. Saving the model again, in bf16 say, does."""
+    rewritten = [
+        path.name
+        for path in (_weight_files(model) if sums else [])
+        if (path.name not in sums or sizes.get(path.name) not in (None, path.stat().st_size)) and is_readable(path)
+    ]
+    if rewritten:
+        log.warning("%s was saved after the export, and is used unchecked.", model / rewritten[0])
+    renamed = any(name not in sums for name in rewritten)
+    kept = [name for name in sums if name not in rewritten and (not renamed or (model / name).exists())]
+    return checkpoints.why_files_differ(model, dict.fromkeys(kept), sums)
+
+
+def _why_checkpoint_differs(checkpoint: Path, subfolder: str) -> str | None:
+    """Only what loading a model reads: its weights, settings and tokenizer."""
+    if not (facts := checkpoints.read_seal(checkpoint)):
         return f"{checkpoints.SEAL} is damaged"
-    sizes = {name: size for name, size in facts["files"].items() if any(map(Path(name).match, WEIGHTS))}
-    return checkpoints.why_files_differ(model, sizes, facts.get("checksums"))
+
+    def is_read(path: Path) -> bool:
+        if any(map(path.match, WEIGHTS)):
+            return path.is_relative_to(subfolder)
+        return "checksums" in facts and path.parent == Path(subfolder) and not any(map(path.match, _NOT_THE_MODEL))
+
+    sizes = {name: size for name, size in facts["files"].items() if is_read(Path(name))}
+    return checkpoints.why_files_differ(checkpoint, sizes, facts.get("checksums"))
+
+
+def refuse_added_weights(checkpoint: Path) -> None:
+    """Loaders go by file names, so they would take these for the checkpoint's own. DeepSpeed reads only its shards."""
+    saved = checkpoints.read_seal(checkpoint).get("files")
+    if not saved or checkpoints.layout(checkpoint)["engine"] == "deepspeed":
+        return
+    found = (path.relative_to(checkpoint).as_posix() for path in _weight_files(checkpoint, _LOADED_IF_THERE))
+    if added := [name for name in found if name not in saved]:
+        added += ["config.json"] if "config.json" not in saved and (checkpoint / "config.json").exists() else []
+        raise UserError(
+            f"{checkpoint} was saved without {', '.join(added)}, which could be loaded in place of its own weights. "
+            "Move what was added out of the checkpoint, and run the same command again."
+        )
 
 
 def check_weights(model: str | Path) -> None:
-    if problem := why_weights_are_broken(Path(model)):
-        is_export = Path(model).resolve().name == "final"
-        remedy = "Run its training command again, which exports it anew." if is_export else "Use another checkpoint."
-        raise UserError(f"{model} is damaged: {problem}. {remedy}")
+    """Refuse a damaged model, or an adapter on one. A run stands for its final/."""
+    name: str | Path | None = model
+    seen = set()
+    while name and (path := Path(name).expanduser()).is_dir() and path.resolve() not in seen:
+        seen.add(path.resolve())
+        path = path / "final" if is_run(path) else path
+        if problem := why_weights_are_broken(path):
+            role = f", the base of {model}," if len(seen) > 1 else ""
+            raise UserError(f"{path}{role} is damaged: {problem}. {_remedy(path.resolve())}")
+        refuse_added_weights(path)
+        name = None
+        with contextlib.suppress(ValueError, KeyError):  # Loading the adapter explains these.
+            name = adapter_base(str(path)) if path.is_dir() else None
+
+
+def _remedy(model: Path) -> str:
+    if checkpoints.has_seal(model) or checkpoints.has_seal(model.parent):
+        return f"Use another checkpoint. If you changed it yourself, use a copy without {checkpoints.SEAL}."
+    source = read_state(model.parent).get("final_checkpoint")
+    can_export = model.name == "final" and source and (model.parent / source).is_dir()
+    repair = "Run its training command again, which exports it anew." if can_export else "Restore it from a backup."
+    return f"{repair} If you changed the weights yourself, copy the folder to another name and use the copy."

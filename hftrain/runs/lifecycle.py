@@ -22,8 +22,9 @@ from hftrain.runs import folder as files
 from hftrain.runs.basis import basis_of_scores, scores_continue
 from hftrain.runs.best import whole_best
 from hftrain.runs.changes import settings_of
-from hftrain.runs.exported import weight_checksums
+from hftrain.runs.exported import record_of_weights
 from hftrain.runs.flow import Checkpointing, StepFlow
+from hftrain.runs.held_out import held_out_seems_changed
 from hftrain.runs.metrics import MetricsLog, log_mark, rebuilt_rows, rows_before, summarize
 from hftrain.runs.order import KeepEpochOrder, shuffles_with_global_generator
 from hftrain.runs.progress import ProgressReport
@@ -51,6 +52,7 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
             held.enter_context(files.locked(folder))
             held.enter_context(logging_to(folder))
             start = plan_start(config, data_fingerprint, devices)
+            start.held_out_changed = held_out_seems_changed(start, data_summary, bool(config.evaluation.patience))
             record.state = files.read_state(folder) if files.is_run(folder) else first_state(folder)
             recorded.enter_context(record.outcome(stop))  # Already now, because telling the other ranks can fail.
             if start.needs_training or "engine" not in record.state:
@@ -244,7 +246,11 @@ class Run:
         step = Path(self.record.state.get("final_checkpoint") or "checkpoint-0").name.rpartition("-")[2]
         for path in (self.folder / "final", self.folder / EVALUATION):
             if is_main_process() and path.exists():
-                log.info("The earlier %s is now %s.", path.name, keep_as(path, f"{path.stem}-{step}{path.suffix}"))
+                kept = keep_as(path, f"{path.stem}-{step}{path.suffix}")
+                log.info("The earlier %s is now %s.", path.name, kept)
+                if kept.is_dir():
+                    weights = {key: self.record.state.get(key) for key in ("final_checksums", "final_sizes")}
+                    self.record.state.setdefault("earlier_exports", {})[kept.name] = weights
         self.record.state |= {"done": {}, "final_checksums": None}
 
     def _seal(self, checkpoint: Path, facts: dict[str, Any]) -> None:
@@ -328,5 +334,5 @@ class Run:
                 result = task()
                 done[name] = redact(result) if isinstance(result, str) else None
                 # A hook may rewrite the export.
-                self.record.update(final_checksums=weight_checksums(self.folder / "final"))
+                self.record.update(**record_of_weights(self.folder / "final"))
         return done[name]

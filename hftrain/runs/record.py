@@ -101,11 +101,11 @@ def now() -> str:
 
 
 def first_state(folder: Path) -> dict[str, Any]:
-    """The state of a new run. Files of someone else's that it would replace are renamed."""
+    """The state of a new run. What it would replace and cannot rebuild, such as notes in final/, is renamed."""
     lost_its_state = any("run_id" in read_seal(path) for path in list_checkpoints(folder))
-    for name in () if lost_its_state else (files.CONFIG, files.METRICS, "final"):
+    for name in ("final",) if lost_its_state else (files.CONFIG, files.METRICS, "final"):
         if (path := folder / name).exists():
-            log.warning("%s was there before this run. Renamed it to %s.", path, keep_as(path, f"earlier-{name}").name)
+            log.warning("%s was already there. Renamed it to %s.", path, keep_as(path, f"earlier-{name}").name)
     return {"format_version": files.FORMAT_VERSION, "run_id": None, "status": None, "step": 0, "starts": [], "done": {}}
 
 

@@ -14,7 +14,7 @@ from hftrain.models.source import resolve_model, weights_identity
 from hftrain.runs import checkpoints
 from hftrain.runs.best import whole_best
 from hftrain.runs.changes import check_devices, check_settings
-from hftrain.runs.exported import check_weights, why_weights_are_broken
+from hftrain.runs.exported import check_weights, refuse_added_weights, why_weights_are_broken
 from hftrain.runs.folder import is_run, read_metrics, read_state
 
 
@@ -28,6 +28,8 @@ class Start:
     reschedule: bool = False
     """The optimizer's saved settings are out of date, because the config or the run's length changed."""
     settings_changed: bool = False
+    held_out_changed: bool = False
+    """For a checkpoint of format 1. Later ones hold a digest to compare."""
     weights_from: Path | None = None
     base_weights: str | None = None
     """Full weights from `resume_mode=weights` under a new adapter. No checkpoint holds them."""
@@ -56,6 +58,10 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
             f"{folder} already holds a run, and resume=never. Choose a new output_dir, or continue it with resume=auto."
         )
     damage = why_weights_are_broken(folder / "final")
+    if damage and not config.save_final_model:
+        raise UserError(
+            f"{folder / 'final'} is damaged: {damage}. Export it anew with save_final_model=true, or rename it."
+        )
     trained = _is_trained(config, state, has_export=(folder / "final").is_dir() and not damage)
     if trained and not check_settings(state["trained"]["settings"], config, data_fingerprint, folder):
         start = Start(state["run_id"], facts=state["trained"], needs_training=False)
@@ -165,6 +171,7 @@ def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: 
     start.needs_training = not (is_own and facts.get("last") and facts["length"] == length_of(config))
     if start.needs_training:
         check_devices(checkpoint, devices)
+        refuse_added_weights(checkpoint)
     elif changed:
         raise UserError(no_step_left(checkpoint))
     if start.base_weights:

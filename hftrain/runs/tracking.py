@@ -1,7 +1,9 @@
 """Point Trainer's W&B and TensorBoard callbacks at one run for life. Both are off unless `args.report_to` asks."""
 
 import contextlib
+import functools
 import os
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from hftrain.config.compose import to_yaml
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import Interrupted
+from hftrain.runs.disk import why_no_room
 from hftrain.runs.secrets import redact
 
 WANDB_TIMEOUT_SECONDS = 30
@@ -34,11 +37,24 @@ def tracking(trainer: Trainer, config: Config, state: dict[str, Any]) -> Iterato
 def _open_tensorboard(callback: TensorBoardCallback, config: Config, about: dict[str, Any], step: int) -> Any:
     from torch.utils.tensorboard import SummaryWriter
 
+    _silence_writer_on_full_disk()
     callback.logging_dir = str(Path(config.output_dir) / "tensorboard")
     # TensorBoard then hides what a killed start logged after its last checkpoint.
     callback.tb_writer = SummaryWriter(callback.logging_dir, purge_step=step + 1 if step else 0)
     callback.tb_writer.add_text("config", "".join(f"    {line}\n" for line in to_yaml(about).splitlines()), step)
     return callback.tb_writer
+
+
+@functools.cache
+def _silence_writer_on_full_disk() -> None:
+    """TensorBoard's thread hands its error to the next write, which reports it, and would also print a traceback."""
+    report = threading.excepthook
+
+    def report_others(failure: threading.ExceptHookArgs) -> None:
+        if not (type(failure.thread).__module__.startswith("tensorboard.") and why_no_room(failure.exc_value)):
+            report(failure)
+
+    threading.excepthook = report_others
 
 
 @contextlib.contextmanager

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin")
+WEIGHTS = ("model*.safetensors", "adapter_model.*", "pytorch_model*.bin", "base_model.safetensors")
 _PARTS = {
     "trainer_state.json": ["trainer_state.json"],
     "the weights file": [*WEIGHTS, "global_step*/*model_states.pt", "pytorch_model_fsdp*"],

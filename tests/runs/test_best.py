@@ -1,10 +1,17 @@
 """Scores from before a change to the evaluation never compete with later ones."""
 
+import json
+import os
+from pathlib import Path
+
 import pytest
 
+from hftrain.console import log
 from hftrain.runs.best import changes_scores
 from hftrain.runs.folder import read_state
+from hftrain.runs.held_out import held_out_seems_changed
 from hftrain.runs.listing import list_runs
+from hftrain.runs.start import Start
 from tests import tiny
 from tests.runs.helpers import same_weights, scored
 
@@ -48,3 +55,28 @@ def test_which_settings_change_what_a_score_means():
     assert not changes_scores(old, old | {"args.learning_rate": 2, "args.weight_decay": 1, "data.shuffle": False})
     for change in ({"seed": 2}, {"args.beta": 0.5}, {"trainer.rewards.a.weight": 2}):
         assert changes_scores(old, old | change)
+
+
+@pytest.mark.parametrize(
+    ("newer", "now", "changed", "warning"),
+    [
+        ([], "eval", False, ""),
+        (["eval"], "eval", True, "was written after"),
+        (["eval", "train"], "eval", False, "cannot show"),
+        ([], "other", True, ""),
+    ],
+)
+def test_format_1s_held_out_data_is_judged_by_its_files(tmp_path, monkeypatch, newer, now, changed, warning):
+    def summary(held_out):
+        return {"sources": [{"path": "train"}], "eval_sources": [{"path": held_out}]}
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(log, "warning", lambda text, *_: said.append(text))
+    for name in ("train", "eval", "other"):
+        Path(name).write_text(name)
+        os.utime(name, (2e9, 2e9) if name in newer else (1e9, 1e9))
+    starts, said = [{"step": 0, "time": "2026-01-01T00:00:00.000+00:00"}], []
+    Path("run.json").write_text(json.dumps({"format_version": 1, "starts": starts, "data": summary("eval")}))
+    start = Start("id", Path("checkpoint-4"), {"step": 4, "settings": {}, "best": {"value": 1}})
+    assert held_out_seems_changed(start, summary(now), has_patience=False) == changed
+    assert warning in "".join(said) and bool(said) == bool(warning)

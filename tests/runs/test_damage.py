@@ -1,17 +1,20 @@
 """No damaged file is trusted, and none is deleted."""
 
 import errno
+import os
 import random
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import hftrain
 from hftrain import UserError
 from hftrain.commands import chat, evaluate, export, push
 from hftrain.runs import checkpoints, checksums, folder
+from hftrain.runs.exported import check_weights
 from hftrain.runs.unchecked import is_readable
 from tests.runs.helpers import at, curve, flip, same_weights, saved_steps, scored, snapshot
 
@@ -192,3 +195,78 @@ def test_the_hook_deletes_no_damaged_checkpoint(unbroken, out):
     flip(out / "checkpoint-3/optimizer.pt")
     delete_checkpoints(hftrain.RunResult(out, metrics={}, config={}))
     assert saved_steps(out) == [3, 6]
+
+
+def test_the_base_beside_an_adapter_is_checked(train, out):
+    train("peft=lora", "model.new_tokens=[zzz]", "args.max_steps=1")
+    for damage in (flip, Path.unlink):
+        damage(out / "final/base_model.safetensors")
+        with pytest.raises(UserError, match=r"base_model\.safetensors"):
+            check_weights(out)
+
+
+def test_rebuilding_run_json_keeps_the_users_files(train, unbroken, out):
+    shutil.copytree(unbroken, out)
+    (out / "final/NOTES.md").write_text("mine")
+    (out / "run.json").unlink()
+    train()
+    assert (out / "earlier-final/NOTES.md").read_text() == "mine" and same_weights(out / "final", unbroken / "final")
+
+
+def test_weights_that_the_user_saved_again_are_used(train, unbroken, out, tmp_path, capsys):
+    shutil.copytree(unbroken, out, ignore=shutil.ignore_patterns("checkpoint-*"))
+    flip(out / "final/model.safetensors")
+    with pytest.raises(UserError, match=r"from a backup.*use the copy"):
+        check_weights(out)
+    check_weights(shutil.copytree(out / "final", out / "final-copy"))
+    AutoModelForCausalLM.from_pretrained(unbroken / "final").bfloat16().save_pretrained(out / "final")
+    before = snapshot(out / "final")
+    export.main([str(out), str(tmp_path / "exported")])
+    train()
+    assert "is used unchecked" in capsys.readouterr().err and snapshot(out / "final") == before
+    assert same_weights(tmp_path / "exported", out / "final")
+    os.truncate(out / "final/model.safetensors", 5000)
+    with pytest.raises(UserError, match="is damaged"):
+        check_weights(out)
+
+
+def test_weights_added_to_a_checkpoint_are_refused(train, interrupt, unbroken, out):
+    interrupt(2, "peft=lora")
+    for name in ("model.safetensors", "config.json"):
+        shutil.copy(unbroken / "final" / name, out / "checkpoint-2")
+    with pytest.raises(UserError, match=r"without model\.safetensors, config\.json"):
+        train("peft=lora")
+    (out / "checkpoint-2/merged").mkdir()
+    for name in ("model.safetensors", "config.json"):
+        (out / "checkpoint-2" / name).rename(out / "checkpoint-2/merged" / name)
+    train("peft=lora")
+    assert [start["step"] for start in folder.read_state(out)["starts"]] == [0, 2]
+
+
+def test_damage_is_found_on_indirect_routes(job, train, out, tmp_path):
+    ema = "callbacks.ema._target_=hftrain.methods.ema.Ema"
+    train(ema, "args.max_steps=1")
+    train(ema, "args.max_steps=2")
+    adapter = tmp_path / "adapter"
+    hftrain.train([*job, f"model.name={out}", "peft=lora", "args.max_steps=1", f"output_dir={adapter}"])
+    for damaged, used in [
+        ("final/model.safetensors", adapter),
+        ("final-1/model.safetensors", out / "final-1"),
+        ("checkpoint-2/ema/model.safetensors", out / "checkpoint-2/ema"),
+        ("checkpoint-1/config.json", out / "checkpoint-1"),
+    ]:
+        check_weights(used)
+        flip(out / damaged)
+        with pytest.raises(UserError, match="does not match its checksum"):
+            check_weights(used)
+        with pytest.raises(UserError, match="does not match its checksum"):
+            export.main([str(used), str(tmp_path / "exported")])
+    with pytest.raises(UserError, match="does not match its checksum"):
+        train("method=rlt", f"trainer.student={out}", f"output_dir={tmp_path / 'rlt'}")
+
+
+def test_export_names_a_damaged_key_of_the_config(unbroken, out, tmp_path):
+    config = shutil.copytree(unbroken, out) / "config.yaml"
+    config.write_text(config.read_text().replace("train_on", "train_oo"))
+    with pytest.raises(UserError, match=r"config\.yaml is damaged at 'data\.train_oo'"):
+        export.main([str(out), str(tmp_path / "exported")])
