@@ -36,7 +36,7 @@ def scores_continue(start: Start, trainer: Trainer, basis: str, settings: dict[s
     facts = start.facts
     if "settings" not in facts:  # A new run, or a plain Trainer's, whose evaluation is unknown.
         return False
-    if start.held_out_changed or (start.settings_changed and changes_scores(facts["settings"], settings)):
+    if start.held_out == "changed" or (start.settings_changed and changes_scores(facts["settings"], settings)):
         return False
     if "basis" in facts:
         return facts["basis"] == basis

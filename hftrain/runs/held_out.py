@@ -2,38 +2,62 @@
 
 import filecmp
 import glob
+import math
 from datetime import datetime
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from hftrain.console import log
+from hftrain.runs import ranks
 from hftrain.runs.folder import is_run, read_state
-from hftrain.runs.start import Start
+from hftrain.runs.start import HeldOut, Start
+
+_REPEATABLE = ("sft", "dpo", "kto", "reward", "classify")  # Their evaluation draws no random numbers.
 
 
-def held_out_seems_changed(start: Start, summary: dict[str, Any], has_patience: bool) -> bool:
-    """Judged by the files' names and times. Call it before this start's summary replaces the one in run.json."""
+def judge_files(start: Start, summary: dict[str, Any], has_patience: bool) -> HeldOut:
+    """By their names and times. Call it before this start's summary replaces the one in run.json."""
     if not (start.checkpoint and start.needs_training and (start.facts.get("best") or has_patience)):
-        return False
+        return "same"
     if "basis" in start.facts or "settings" not in start.facts:
-        return False
+        return "same"
     state = read_state(start.checkpoint.parent) if is_run(start.checkpoint.parent) else {}
     if state.get("scores_since") == start.step:  # An earlier start found a change, and ended before it had saved.
-        return True
+        return "changed"
     old, new = _paths(state.get("data", {}), "eval_sources"), _paths(summary, "eval_sources")
     training = _paths(summary, "sources")
     if old == new and set(new) <= set(training):  # Held out of the training data, which has a digest.
-        return False
+        return "same"
     for before, now in zip(old, new, strict=False):
         if Path(before).is_file() and Path(now).is_file() and not filecmp.cmp(before, now, shallow=False):
-            return True
+            return "changed"
     times = [entry["time"] for entry in state.get("starts", []) if entry["step"] < start.step]
     read_at = datetime.fromisoformat(times[-1]).timestamp() if times else 0.0
     written_at = _last_written(new)
     if old == new and 0 < written_at <= read_at:
+        return "same"
+    # The training data is known to be the same. If its files are newer too, everything may have been copied.
+    return "newer" if read_at and written_at > read_at >= _last_written(training) else "unknown"
+
+
+def turns_out_changed(start: Start, trainer: Any, method: str) -> bool:
+    """Settle what the files left open. Every rank calls it, once the checkpoint is loaded."""
+    if start.held_out not in ("newer", "unknown") or not start.checkpoint:
         return False
-    # The training data is known to be the same. If its files are newer too, everything has been copied.
-    if read_at and written_at > read_at >= _last_written(training):
+    # Callbacks put a moving average or a moved reference in place, and they are off while scoring.
+    plain = not ((start.checkpoint / "ema").exists() or getattr(trainer.args, "sync_ref_model", False))
+    rows = [row for row in trainer.state.log_history if row["step"] == start.step]
+    logged = {name: value for row in rows for name, value in row.items() if fnmatchcase(name, "eval_*loss")}
+    if logged and plain and method in _REPEATABLE:
+        log.info("Scoring %s again, to see whether the held-out data is the same.", start.checkpoint)
+        scores = _score_silently(trainer)
+        if shared := logged.keys() & scores.keys():
+            same = all(math.isclose(scores[name], logged[name], rel_tol=1e-3) for name in shared)
+            return ranks.from_main(lambda: not same)
+    if start.held_out == "newer":
         log.warning("The held-out data was written after the run that saved %s had read it.", start.checkpoint)
         return True
     log.warning(
@@ -42,6 +66,16 @@ def held_out_seems_changed(start: Start, summary: dict[str, Any], has_patience: 
         start.checkpoint,
     )
     return False
+
+
+def _score_silently(trainer: Any) -> dict[str, float]:
+    handler, history = trainer.callback_handler, list(trainer.state.log_history)
+    callbacks, handler.callbacks = handler.callbacks, []
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return trainer.evaluate()
+    finally:
+        handler.callbacks, trainer.state.log_history = callbacks, history
 
 
 def _paths(summary: dict[str, Any], key: str) -> list[str]:

@@ -24,7 +24,7 @@ from hftrain.runs.best import whole_best
 from hftrain.runs.changes import settings_of
 from hftrain.runs.exported import record_of_weights
 from hftrain.runs.flow import Checkpointing, StepFlow
-from hftrain.runs.held_out import held_out_seems_changed
+from hftrain.runs.held_out import judge_files, turns_out_changed
 from hftrain.runs.metrics import MetricsLog, log_mark, rebuilt_rows, rows_before, summarize
 from hftrain.runs.order import KeepEpochOrder, shuffles_with_global_generator
 from hftrain.runs.progress import ProgressReport
@@ -37,6 +37,7 @@ from hftrain.runs.stop import Stop, stop_signals
 from hftrain.runs.tracking import tracking
 
 DEFAULT_KEEP_LAST = 2
+_NEW_SEARCH = "The evaluation has changed, so the search for the best checkpoint starts again."
 
 
 @contextlib.contextmanager
@@ -52,7 +53,7 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
             held.enter_context(files.locked(folder))
             held.enter_context(logging_to(folder))
             start = plan_start(config, data_fingerprint, devices)
-            start.held_out_changed = held_out_seems_changed(start, data_summary, bool(config.evaluation.patience))
+            start.held_out = judge_files(start, data_summary, bool(config.evaluation.patience))
             record.state = files.read_state(folder) if files.is_run(folder) else first_state(folder)
             recorded.enter_context(record.outcome(stop))  # Already now, because telling the other ranks can fail.
             if start.needs_training or "engine" not in record.state:
@@ -182,10 +183,15 @@ class Run:
         scoring = {"basis": basis, "scores_since": start.step if new_scores else start.facts.get("scores_since", 0)}
         if new_scores:
             if start.facts.get("best") or (self.config.evaluation.patience and "settings" in start.facts):
-                log.warning("The evaluation has changed, so the search for the best checkpoint starts again.")
+                log.warning(_NEW_SEARCH)
             start = replace(start, facts=start.facts | {"best": None})
+        restore = Restore(trainer, start, new_scores)
+        checkpointing = Checkpointing(trainer, self.config, start, self._stop, self._seal)
 
         def begin(state: Any) -> None:
+            if not new_scores and turns_out_changed(start, trainer, self.config.method.name):
+                log.warning(_NEW_SEARCH)
+                restore.forget_scores, checkpointing.best, scoring["scores_since"] = True, None, start.step
             self._begin(state, scoring)
             if is_main_process():
                 stack.enter_context(tracking(trainer, self.config, self.record.state))
@@ -195,9 +201,9 @@ class Run:
         others += [KeepEpochOrder(trainer)] if shuffles_with_global_generator(args) else []
         progress = [stack.enter_context(contextlib.closing(ProgressReport()))] if is_main_process() else []
         trainer.callback_handler.callbacks = [
-            *(_OnBegin(begin), Restore(trainer, start, new_scores), StepFlow()),
+            *(_OnBegin(begin), restore, StepFlow()),
             *others,
-            *(self._metrics_log, *progress, Checkpointing(trainer, self.config, start, self._stop, self._seal)),
+            *(self._metrics_log, *progress, checkpointing),
         ]
 
     def _begin(self, state: Any, scoring: dict[str, Any]) -> None:

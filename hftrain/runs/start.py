@@ -4,7 +4,7 @@ import json
 import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from hftrain.config.identity import LENGTH_ARGS
 from hftrain.config.schema import Config
@@ -17,6 +17,8 @@ from hftrain.runs.changes import check_devices, check_settings
 from hftrain.runs.exported import check_weights, refuse_added_weights, why_weights_are_broken
 from hftrain.runs.folder import is_run, read_metrics, read_state
 
+HeldOut = Literal["same", "changed", "newer", "unknown"]
+
 
 @dataclass
 class Start:
@@ -28,8 +30,8 @@ class Start:
     reschedule: bool = False
     """The optimizer's saved settings are out of date, because the config or the run's length changed."""
     settings_changed: bool = False
-    held_out_changed: bool = False
-    """For a checkpoint of format 1. Later ones hold a digest to compare."""
+    held_out: HeldOut = "same"
+    """What its files say, for a checkpoint of format 1. Later ones hold a digest to compare."""
     weights_from: Path | None = None
     base_weights: str | None = None
     """Full weights from `resume_mode=weights` under a new adapter. No checkpoint holds them."""

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from hftrain.console import log
+from hftrain.runs import checkpoints
 from hftrain.runs.best import changes_scores
 from hftrain.runs.folder import read_state
-from hftrain.runs.held_out import held_out_seems_changed
+from hftrain.runs.held_out import judge_files
 from hftrain.runs.listing import list_runs
 from hftrain.runs.start import Start
 from tests import tiny
@@ -58,25 +58,30 @@ def test_which_settings_change_what_a_score_means():
 
 
 @pytest.mark.parametrize(
-    ("newer", "now", "changed", "warning"),
-    [
-        ([], "eval", False, ""),
-        (["eval"], "eval", True, "was written after"),
-        (["eval", "train"], "eval", False, "cannot show"),
-        ([], "other", True, ""),
-    ],
+    ("newer", "now", "verdict"),
+    [([], "eval", "same"), (["eval"], "eval", "newer"), (["eval", "train"], "eval", "unknown"), ([], "b", "changed")],
 )
-def test_format_1s_held_out_data_is_judged_by_its_files(tmp_path, monkeypatch, newer, now, changed, warning):
+def test_format_1s_held_out_data_is_judged_by_its_files(tmp_path, monkeypatch, newer, now, verdict):
     def summary(held_out):
         return {"sources": [{"path": "train"}], "eval_sources": [{"path": held_out}]}
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(log, "warning", lambda text, *_: said.append(text))
-    for name in ("train", "eval", "other"):
+    for name in ("train", "eval", "b"):
         Path(name).write_text(name)
         os.utime(name, (2e9, 2e9) if name in newer else (1e9, 1e9))
-    starts, said = [{"step": 0, "time": "2026-01-01T00:00:00.000+00:00"}], []
+    starts = [{"step": 0, "time": "2026-01-01T00:00:00.000+00:00"}]
     Path("run.json").write_text(json.dumps({"format_version": 1, "starts": starts, "data": summary("eval")}))
     start = Start("id", Path("checkpoint-4"), {"step": 4, "settings": {}, "best": {"value": 1}})
-    assert held_out_seems_changed(start, summary(now), has_patience=False) == changed
-    assert warning in "".join(said) and bool(said) == bool(warning)
+    assert judge_files(start, summary(now), has_patience=False) == verdict
+
+
+@pytest.mark.parametrize(("seed", "best"), [(1, "checkpoint-1"), (2, "checkpoint-4")])
+def test_a_checkpoint_without_a_digest_is_scored_again(train, interrupt, out, unbroken, tmp_path, seed, best):
+    words = [*SCORES, f"data.eval={tiny.write_jsonl(tmp_path / 'eval.jsonl', tiny.chat_rows(3, seed=1))}"]
+    interrupt(2, *words)
+    facts = checkpoints.read_seal(out / "checkpoint-2")
+    checkpoints.seal(out / "checkpoint-2", {key: value for key, value in facts.items() if key != "basis"})
+    tiny.write_jsonl(tmp_path / "eval.jsonl", tiny.chat_rows(3, seed=seed))
+    train(*words)
+    assert read_state(out)["final_checkpoint"] == best
+    assert same_weights(out / "checkpoint-6", unbroken / "checkpoint-6")

@@ -1,10 +1,13 @@
 """A full disk ends a command with one line, and the same command continues once there is room."""
 
+import contextlib
 import errno
 import os
 import pickle
 import resource
 import signal
+import threading
+from unittest.mock import Mock
 
 import pytest
 import safetensors.torch
@@ -12,7 +15,7 @@ import torch
 
 from hftrain.cli.main import main
 from hftrain.errors import DiskFull
-from hftrain.runs import disk
+from hftrain.runs import disk, tracking
 from tests.runs.helpers import curve, same_weights, saved_steps
 
 
@@ -63,3 +66,18 @@ def test_a_quota_counts_and_other_errors_do_not(tmp_path):
         with pytest.raises(Exception, match=r"not exist|No such file") as caught, disk.explained():
             save({"a": torch.ones(1)}, tmp_path / "no" / "folder")
         assert not isinstance(caught.value, DiskFull)
+
+
+def test_tensorboards_thread_prints_no_traceback(monkeypatch):
+    writing = pytest.importorskip("tensorboard.summary.writer.event_file_writer")
+    reported = []
+    monkeypatch.setattr(threading, "excepthook", lambda failure: reported.append(failure.exc_value.errno))
+    tracking._silence_writer_on_full_disk.__wrapped__()
+    for number in (errno.ENOSPC, errno.EIO):
+        writer = writing._AsyncWriter(Mock(**{"write.side_effect": OSError(number, "refused")}))
+        with contextlib.suppress(OSError):
+            writer.write(b"event")
+        writer._worker.join()
+        with pytest.raises(OSError, match="refused"):
+            writer.flush()
+    assert reported == [errno.EIO]
