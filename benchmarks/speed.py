@@ -18,12 +18,12 @@ from typing import Any
 import torch
 import transformers
 
-from hftrain.batching.packing import Limits, computed_tokens, pack
-from hftrain.batching.rows import count_targets, to_items
 from hftrain.batching.savings import CPU_TOKEN_BUDGET
 from hftrain.config.compose import load_config
 from hftrain.data.prepare import prepare_data
 from hftrain.data.tokenizer import load_tokenizer
+from hftrain.packed.layouts import count_targets, to_items
+from hftrain.packed.packing import Limits, computed_tokens, pack
 
 CPU_VARIANTS = [
     "trainer:1",

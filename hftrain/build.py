@@ -15,7 +15,6 @@ import transformers
 from pydantic import TypeAdapter, ValidationError
 from transformers.trainer_utils import IntervalStrategy, has_length
 
-from hftrain.arguments import build_arguments
 from hftrain.batching.trainer import StepTrainer
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
@@ -25,7 +24,8 @@ from hftrain.data.prepare import prepare_data
 from hftrain.data.prepared import PreparedData
 from hftrain.data.stream import Stream
 from hftrain.data.tokenizer import load_tokenizer
-from hftrain.engine import check_engine
+from hftrain.devices.arguments import build_arguments
+from hftrain.devices.engine import check_engine
 from hftrain.errors import UserError
 from hftrain.evaluation.callback import task_callbacks
 from hftrain.models.load import context_length, hide_library_progress, load_model_config

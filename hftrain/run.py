@@ -11,7 +11,7 @@ from hftrain.data.corrections import check_reading, explaining_refusals
 from hftrain.dry_run import debug_run, dry_run
 from hftrain.hooks import resolve_hooks
 from hftrain.publish.final import export_final, loading_hint
-from hftrain.publish.hub import check_write_access, push_final
+from hftrain.publish.upload import check_write_access, push_final
 from hftrain.result import RunResult
 from hftrain.runs.lifecycle import Run, open_run
 from hftrain.summary import describe

@@ -3,9 +3,9 @@
 from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config
 from hftrain.data.corrections import explaining_refusals
-from hftrain.data.purpose import purpose_of
 from hftrain.data.sources import check_first_rows
 from hftrain.result import RunResult
+from hftrain.rows.purpose import purpose_of
 from hftrain.runs import disk
 from hftrain.runs.stop import stop_signals
 

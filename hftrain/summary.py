@@ -8,7 +8,7 @@ from transformers.trainer_utils import has_length
 from hftrain.batching.memory import parameter_count
 from hftrain.build import Job
 from hftrain.console import log
-from hftrain.engine import engine_name, world_size
+from hftrain.devices.engine import engine_name, world_size
 
 
 def parameter_counts(model: Any) -> tuple[int, int]:

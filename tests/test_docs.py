@@ -6,10 +6,10 @@ import shlex
 
 import pytest
 
-from hftrain.arguments import checked_args
 from hftrain.cli.main import COMMANDS, main
 from hftrain.config.compose import load_config
 from hftrain.config.targets import locate
+from hftrain.devices.arguments import checked_args
 from scripts import config_reference
 from tests.processes import ROOT
 

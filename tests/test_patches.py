@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 
-from hftrain.patches import lora_in_place
+from hftrain.devices.patches import lora_in_place
 from tests import families
 
 
@@ -37,7 +37,7 @@ def test_trl_still_misses_a_wrapped_heads_bias_and_llama_4s_backbone():
 def test_glibc_still_gives_freed_memory_back_unless_told_to_keep_it():
     script = """
 import ctypes, psutil
-from hftrain.patches import keep_freed_memory
+from hftrain.devices.patches import keep_freed_memory
 
 def kept_megabytes():
     libc, before = ctypes.CDLL(None), psutil.Process().memory_info().rss

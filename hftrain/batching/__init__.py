@@ -1,1 +1,1 @@
-"""From a step's examples to its loss: the step plan, prefix packing, attention and the lean head."""
+"""Which examples make up a step, and how a Trainer spreads them over ranks and passes."""

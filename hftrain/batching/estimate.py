@@ -6,14 +6,14 @@ from typing import Any
 
 from transformers.trainer_utils import has_length
 
-from hftrain.batching.gated import gated_layers
-from hftrain.batching.head import chunk_size
 from hftrain.batching.memory import activation_bytes_per_token, parameter_count, token_budget
-from hftrain.batching.packing import Limits, pack
 from hftrain.batching.plan import StepPlan
-from hftrain.batching.rows import to_items
 from hftrain.config.schema import Config
-from hftrain.engine import engine_name, is_sharded, world_size
+from hftrain.devices.engine import engine_name, is_sharded, world_size
+from hftrain.packed.gated import gated_layers
+from hftrain.packed.head import chunk_size
+from hftrain.packed.layouts import to_items
+from hftrain.packed.packing import Limits, pack
 
 _CPU_HEAP_OVERHEAD = 1.5  # Freed temporaries leave holes between the activations.
 

@@ -12,8 +12,8 @@ from transformers import TrainerCallback
 
 from hftrain.batching.plan import StepPlan
 from hftrain.console import log
-from hftrain.data.records import Example
 from hftrain.errors import UserError
+from hftrain.records import Example
 
 Step = dict[str, list[Example]]
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from hftrain.batching.packing import Limits, computed_tokens, pack
 from hftrain.batching.plan import StepPlan
-from hftrain.batching.rows import count_targets, to_items
+from hftrain.packed.layouts import count_targets, to_items
+from hftrain.packed.packing import Limits, computed_tokens, pack
 
 CPU_TOKEN_BUDGET = 768
 """A pass costs a CPU as much as about 60 more tokens, so longer rows gain little, and they cost memory."""

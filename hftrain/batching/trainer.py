@@ -12,17 +12,18 @@ from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import has_length
 
-from hftrain.batching.lengths import rope_boundary
 from hftrain.batching.loader import Step, StepLoader, StreamLoader
 from hftrain.batching.memory import token_budget
-from hftrain.batching.packing import Limits, padded_groups
 from hftrain.batching.plan import StepPlan
 from hftrain.config.schema import Config
 from hftrain.console import log
-from hftrain.data.records import Example
-from hftrain.engine import engine_name, is_sharded
+from hftrain.devices.engine import engine_name, is_sharded
+from hftrain.devices.patches import keep_freed_memory
 from hftrain.errors import UserError
-from hftrain.patches import keep_freed_memory
+from hftrain.packed.lengths import rope_boundary
+from hftrain.packed.packing import Limits, padded_groups
+from hftrain.records import Example
+from hftrain.traits import Traits
 
 _EVAL_EXAMPLES_AT_ONCE = 256
 
@@ -34,7 +35,7 @@ class MicroBatch:
     """Its number of examples; 0 for a filler."""
 
 
-class StepTrainer(Trainer):
+class StepTrainer(Traits, Trainer):
     """The loss of a step is the sum of `summed_loss` over its micro-batches, divided by `count`.
 
     As it stands, this trains any model that returns its mean loss over examples. Trainer sees each step as one

@@ -30,7 +30,7 @@ from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.roles import Key, map_settings
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
-from hftrain.engine import world_size
+from hftrain.devices.engine import world_size
 from hftrain.errors import DiskFull, Diverged, HftrainError, Interrupted, UserError, did_you_mean, missing_extra
 from hftrain.runs.listing import list_runs, print_runs
 from hftrain.runs.secrets import as_in_format_1

@@ -10,12 +10,12 @@ from pathlib import Path
 from hftrain.config.compose import overridden_keys
 from hftrain.config.data import DataConfig, ReadOptions
 from hftrain.console import log
-from hftrain.data.purpose import QUESTIONS
-from hftrain.data.records import Record
 from hftrain.data.sources import read_records
-from hftrain.data.unused import Unused
 from hftrain.errors import UserError
 from hftrain.evaluation.subject import find_subject
+from hftrain.records import Record
+from hftrain.rows.purpose import QUESTIONS
+from hftrain.rows.unused import Unused
 from hftrain.runs.exported import check_weights
 
 EXAMPLES = """\
@@ -73,7 +73,7 @@ def main(argv: Sequence[str]) -> None:
             except OSError as error:
                 raise UserError(f"Cannot write --output {arguments.output}: {error.strerror}.") from error
 
-        from hftrain.evaluation.chat import Chat
+        from hftrain.prediction.conversation import Chat
 
         chat = Chat.load(subject, arguments.temperature, arguments.max_new_tokens)
         if records is None:

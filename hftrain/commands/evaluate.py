@@ -20,12 +20,12 @@ from hftrain.config.data import DataConfig
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.data.sources import find_sources
-from hftrain.engine import is_sharded, world_size
+from hftrain.devices.engine import is_sharded, world_size
 from hftrain.errors import UserError
 from hftrain.evaluation.subject import Model, Subject, find_subject
 from hftrain.runs.exported import check_weights
 from hftrain.runs.folder import write_json
-from hftrain.runs.scores import EVALUATION, quality_scores
+from hftrain.runs.quality import EVALUATION, quality_scores
 
 EXAMPLES = """\
 examples:
@@ -112,7 +112,7 @@ def _training_data_is_at_hand(data: DataConfig) -> bool:
 
 def _evaluate(subject: Subject, config: Config) -> dict[str, Any]:
     from hftrain.build import plan_job
-    from hftrain.evaluation.task import Task, can_generate
+    from hftrain.evaluation.reply_metrics import Task, can_generate
 
     if config.method.name == "classify" and not config.data.train:  # Then only the model knows all its labels.
         config.model.name = subject.trained.name
@@ -165,9 +165,9 @@ def _score(job: Any, model: Model, task: Any) -> tuple[dict[str, Any], list[Any]
     from hftrain.build import build_trainer
     from hftrain.config.evaluation import EvaluationConfig
     from hftrain.evaluation.losses import held_out_losses
-    from hftrain.evaluation.progress import counting
     from hftrain.models.load import grow_embeddings
     from hftrain.models.trainable import weight_dtype
+    from hftrain.progress import counting
 
     log.info("Scoring %s", model.name)
     # A base model has no adapter, but must not take more memory than it did under one.

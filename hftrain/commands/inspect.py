@@ -47,8 +47,8 @@ def main(argv: list[str]) -> None:
 
 
 def _prepare(config: Config) -> Any:
-    from hftrain.data.purpose import purpose_of
     from hftrain.data.sources import check_first_rows
+    from hftrain.rows.purpose import purpose_of
 
     check_first_rows(config.data, purpose_of(config))
 
@@ -66,7 +66,7 @@ def _in_file_order(data: Any) -> Iterator[dict[str, Any]]:
 
 
 def _show(config: Config, data: Any, count: int) -> None:
-    from hftrain.data.summary import count_lines
+    from hftrain.rows.reasons import count_lines
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
@@ -120,7 +120,7 @@ def _show(config: Config, data: Any, count: int) -> None:
 
 
 def _example(encoder: Any, example: dict[str, Any], coloured: bool) -> Text:
-    from hftrain.data.tokens import decode, runs
+    from hftrain.chat.tokens import decode, runs
 
     lines = []
     for sequence in encoder.sequences(example):

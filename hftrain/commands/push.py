@@ -32,7 +32,7 @@ def main(argv: Sequence[str]) -> None:
             f"This run has no hub.repo. Name one: hftrain push {shlex.quote(arguments.run)} hub.repo=OWNER/NAME"
         )
 
-    from hftrain.publish.hub import push_final
+    from hftrain.publish.upload import push_final
 
     log.info("On the Hub: %s", push_final(run_dir, hub))
 

@@ -20,7 +20,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in the first run")
     arguments = parser.parse_intermixed_args(argv)
 
-    from hftrain.evaluation.report import render_report
+    from hftrain.reports.page import render_report
     from hftrain.runs.folder import find_run, write_text
 
     runs = list({run.resolve(): run for run in map(find_run, arguments.runs)}.values())

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Sequence
 
 from hftrain.cluster.launch import accelerate_file
-from hftrain.cluster.submit import job_script, run_locally, submit
+from hftrain.cluster.queueing import job_script, run_locally, submit
 from hftrain.config.compose import load_config
 from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config
@@ -57,10 +57,10 @@ def main(argv: Sequence[str]) -> None:
 def _check_before_queueing(config: Config) -> None:
     """Whatever can be checked without the node's hardware, so that a typo costs no wait in the queue."""
     from hftrain.config.targets import locate
-    from hftrain.data.purpose import purpose_of
     from hftrain.data.sources import check_first_rows
     from hftrain.hooks import resolve_hooks
     from hftrain.models.source import resolve_model
+    from hftrain.rows.purpose import purpose_of
 
     if config.model.name:
         resolve_model(config.model.name)
@@ -70,10 +70,10 @@ def _check_before_queueing(config: Config) -> None:
     for name, entry in config.callbacks.items():
         locate(entry.target, f"callbacks.{name}._target_")
     if config.args.keys() - {"learning_rate"}:
-        from hftrain.arguments import checked_args
+        from hftrain.devices.arguments import checked_args
 
         checked_args(locate(config.method.arguments, "method.arguments"), config.args)
     if config.hub.repo:
-        from hftrain.publish.hub import check_write_access
+        from hftrain.publish.upload import check_write_access
 
         check_write_access(config.hub)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from hftrain.config.runs import seconds
+from hftrain.config.checkpointing import seconds
 from hftrain.config.section import Section
 
 

@@ -4,11 +4,11 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
+from hftrain.config.checkpointing import CheckpointsConfig, Duration, TrackingConfig
 from hftrain.config.cluster import SlurmConfig
 from hftrain.config.data import DataConfig
 from hftrain.config.evaluation import EvaluationConfig
 from hftrain.config.hub import HubConfig
-from hftrain.config.runs import CheckpointsConfig, Duration, TrackingConfig
 from hftrain.config.section import OpenSection, Section, Target
 
 

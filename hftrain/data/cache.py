@@ -18,15 +18,16 @@ from filelock import FileLock
 from hftrain.config.paths import PACKAGE_DIR
 from hftrain.console import log
 from hftrain.data.encoder import Encoder
-from hftrain.data.records import IGNORE, Example, Record, RowError
-from hftrain.data.remote import cache_folder
 from hftrain.data.sources import Source, refuse_row
-from hftrain.data.unused import Unused, WatchedColumns
 from hftrain.errors import UserError
+from hftrain.readers.remote import cache_folder
+from hftrain.records import IGNORE, Example, Record, RowError
+from hftrain.rows.unused import Unused, WatchedColumns
 
 _BATCH_ROWS = 1000
 _BATCH_CHARACTERS = 1_000_000
 _PROGRESS_SECONDS = 15
+_CODE_FOLDERS = ("readers", "rows", "chat", "data", "methods")
 # One entry for each example. `row` counts the source's rows, bad ones included.
 STATS = np.dtype([("row", "i8"), ("tokens", "i4"), ("supervised", "i4"), ("max_id", "i4"), ("digest", "u8")])
 
@@ -189,5 +190,5 @@ def _is_whole(path: Path) -> bool:
 def _code(encoder: Encoder) -> bytes:
     """The code that makes the examples, so that an edit or an upgrade is never hidden by the cache."""
     classes = [Path(inspect.getfile(cls)) for cls in type(encoder).__mro__ if issubclass(cls, Encoder)]
-    ours = [file for folder in ("data", "methods") for file in sorted((PACKAGE_DIR / folder).glob("*.py"))]
-    return b"".join(file.read_bytes() for file in [*ours, *classes])
+    ours = [file for folder in _CODE_FOLDERS for file in sorted((PACKAGE_DIR / folder).rglob("*.py"))]
+    return b"".join(file.read_bytes() for file in [PACKAGE_DIR / "records.py", *ours, *classes])

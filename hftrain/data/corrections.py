@@ -10,8 +10,8 @@ from typing import Any
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.data.prepared import PreparedData
-from hftrain.data.summary import count_lines
 from hftrain.errors import UserError
+from hftrain.rows.reasons import count_lines
 from hftrain.runs.changes import CONTENT, check_settings
 from hftrain.runs.checkpoints import list_checkpoints, read_seal
 from hftrain.runs.folder import is_run, read_state

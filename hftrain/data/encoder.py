@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
+from hftrain.chat.escaping import Escaping
+from hftrain.chat.masks import ChatMasker
+from hftrain.chat.tokens import SpanTokenizer, Tokens, decode, runs
 from hftrain.config.schema import Config
-from hftrain.data.masks import ChatMasker
-from hftrain.data.records import IGNORE, BadRow, Example, Record
-from hftrain.data.tokens import SpanTokenizer, Tokens, decode, runs
+from hftrain.records import IGNORE, BadRow, Example, Record
 
 IDS = pa.list_(pa.int32())
 
@@ -25,8 +26,9 @@ class Encoder:
 
     def __init__(self, config: Config, tokenizer: Any, max_length: int) -> None:
         self.config, self.tokenizer, self.max_length = config, tokenizer, max_length
+        self.escaping = Escaping(config.data.special_tokens == "text", tuple(config.model.new_tokens))
         self.counts: Counter[str] = Counter()
-        """What was dropped or changed, by reason. `summary.REASONS` has the usual keys; a new key is shown as it is."""
+        """What was dropped or changed, by reason. `reasons.REASONS` has the usual keys; a new key is shown as it is."""
         self.stop_token_ids: set[int] = set()
         """The tokens that have ended an answer."""
 
@@ -34,7 +36,7 @@ class Encoder:
     def masker(self) -> ChatMasker:
         """Built on first use, so that documents need no chat template."""
         limit = None if self.config.data.overflow == "split" else self.max_length
-        return ChatMasker(self.config, self.tokenizer, self.counts, limit)
+        return ChatMasker(self.tokenizer, self.escaping, self.counts, limit)
 
     @cached_property
     def tokenize(self) -> SpanTokenizer:

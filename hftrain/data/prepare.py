@@ -16,12 +16,13 @@ from hftrain.data.cache import Encoded, encode_source, encoder_digest, measure
 from hftrain.data.encoder import Encoder
 from hftrain.data.mixing import Mixture
 from hftrain.data.prepared import PreparedData
-from hftrain.data.purpose import purpose_of
-from hftrain.data.records import Record
 from hftrain.data.sources import Source, find_sources, refuse_row, skip_row
 from hftrain.data.stream import Stream
-from hftrain.data.summary import count_lines, nothing_to_learn, summarize
+from hftrain.data.tally import nothing_to_learn, summarize
 from hftrain.errors import UserError
+from hftrain.records import Record
+from hftrain.rows.purpose import purpose_of
+from hftrain.rows.reasons import count_lines
 
 DEFAULT_MAX_LENGTH = 4096
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from hftrain.data.records import Record
+from hftrain.records import Record
 
 
 @dataclass

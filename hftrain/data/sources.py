@@ -13,17 +13,17 @@ from typing import Literal
 from hftrain.config.data import DataConfig, SourceConfig
 from hftrain.config.identity import defining_options
 from hftrain.console import log
-from hftrain.data.cells import plain_name
-from hftrain.data.columns import ALIASES, ID
-from hftrain.data.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
-from hftrain.data.hints import missing_details, override, with_details
-from hftrain.data.json_rows import Bookmark
-from hftrain.data.nested_rows import one_question_a_row
-from hftrain.data.purpose import CHATS, Purpose
-from hftrain.data.records import BadRow, Record, RowError
-from hftrain.data.remote import download, hub_download, hub_splits, public_url
-from hftrain.data.shapes import Shaper
 from hftrain.errors import UserError, did_you_mean
+from hftrain.readers.files import DOCUMENT_SUFFIXES, ROW_SUFFIXES, read_file, suffix
+from hftrain.readers.json_rows import Bookmark
+from hftrain.readers.nested_rows import one_question_a_row
+from hftrain.readers.remote import download, hub_download, hub_splits, public_url
+from hftrain.records import BadRow, Record, RowError
+from hftrain.rows.cells import plain_name
+from hftrain.rows.columns import ALIASES, ID
+from hftrain.rows.hints import missing_details, override, with_details
+from hftrain.rows.purpose import CHATS, Purpose
+from hftrain.rows.shapes import Shaper
 
 Part = Literal["train", "eval"]
 _DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}

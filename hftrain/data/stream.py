@@ -8,11 +8,12 @@ from typing import Any
 from hftrain.console import log
 from hftrain.data.cache import encode_rows
 from hftrain.data.encoder import Encoder
-from hftrain.data.json_rows import Bookmark
-from hftrain.data.records import Example, Record
 from hftrain.data.sources import Source
-from hftrain.data.summary import count_lines, nothing_to_learn
-from hftrain.data.unused import Unused
+from hftrain.data.tally import nothing_to_learn
+from hftrain.readers.json_rows import Bookmark
+from hftrain.records import Example, Record
+from hftrain.rows.reasons import count_lines
+from hftrain.rows.unused import Unused
 
 _BLOCK_CHARACTERS = 20_000_000
 

@@ -4,11 +4,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from hftrain.chat.template import ChatTemplate
+from hftrain.chat.tokens import own_prefix
 from hftrain.config.schema import Config
 from hftrain.config.targets import bind
 from hftrain.console import log
-from hftrain.data.template import ChatTemplate
-from hftrain.data.tokens import own_prefix
 from hftrain.errors import UserError
 from hftrain.models.source import adapter_base, resolve_model
 

@@ -1,4 +1,1 @@
-"""Whether the model does its job: generate replies, score them, compare with the base model, and report.
-
-`scores`, `subject` and `report` import no torch.
-"""
+"""Whether a model does its job: its losses and scores on held-out data, beside its base model's."""

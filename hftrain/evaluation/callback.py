@@ -11,7 +11,7 @@ from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.evaluation.randomness import RandomState
-from hftrain.evaluation.task import Task
+from hftrain.evaluation.reply_metrics import Task
 
 
 def task_callbacks(config: Config, tokenizer: Any, data: Any, trainer: Any) -> list[TrainerCallback]:

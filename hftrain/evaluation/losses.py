@@ -5,7 +5,7 @@ import os.path
 from typing import Any
 
 from hftrain.config.schema import Config
-from hftrain.data.records import IGNORE
+from hftrain.records import IGNORE
 
 
 def held_out_losses(

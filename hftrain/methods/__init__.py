@@ -1,1 +1,1 @@
-"""One module for each objective."""
+"""One file or folder for each task. Its YAML is in cfgs/method/."""

@@ -10,14 +10,15 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor, nn
 from torch.nn import functional
 
-from hftrain.batching.forward import Forward
-from hftrain.batching.packing import padded_groups
-from hftrain.batching.probe import probe
-from hftrain.batching.rows import FILLER, Item, count_targets, pad_batch, to_items
 from hftrain.batching.trainer import StepTrainer
 from hftrain.console import log
-from hftrain.data.records import IGNORE, Example
-from hftrain.engine import is_sharded
+from hftrain.devices.engine import is_sharded
+from hftrain.packed.forward import Forward
+from hftrain.packed.layouts import FILLER, Item, count_targets, pad_batch, to_items
+from hftrain.packed.packing import padded_groups
+from hftrain.packed.probe import probe
+from hftrain.records import IGNORE, Example
+from hftrain.traits import KeepsRunningSums
 
 
 def token_loss(hidden_1: Tensor, hidden_2: Tensor, mask: Tensor, temperature: float = 0.05) -> Tensor:
@@ -47,7 +48,7 @@ def _contrast(first: Tensor, second: Tensor, mask: Tensor, temperature: float) -
         return ((scores.logsumexp(-1) - partner) * real).sum(1) / real.sum(1)
 
 
-class ContraClmTrainer(StepTrainer):
+class ContraClmTrainer(StepTrainer, KeepsRunningSums):
     """Every other example of the step is a negative, whichever rank and forward pass it is in."""
 
     def __init__(

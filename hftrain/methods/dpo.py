@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hftrain.batching.attention import current_row, tree_attention
-from hftrain.batching.forward import Forward
-from hftrain.batching.packing import Limits
-from hftrain.batching.probe import choose_forward
-from hftrain.batching.rows import pack_row, to_items
-from hftrain.methods.with_trl import TrlDefaults, WithReference, trl
+from hftrain.packed.attention import current_row, tree_attention
+from hftrain.packed.forward import Forward
+from hftrain.packed.layouts import pack_row, to_items
+from hftrain.packed.packing import Limits
+from hftrain.packed.probe import choose_forward
+from hftrain.with_trl import TrlDefaults, WithReference, trl
 
 
 @dataclass
@@ -22,6 +22,8 @@ class DpoArguments(TrlDefaults, trl.DPOConfig):
 
 
 class DpoTrainer(WithReference, trl.DPOTrainer):
+    packs = evaluation_repeats = True
+
     @cached_property
     def forward(self) -> Forward:
         """Chosen at the first batch, when the model is on its devices."""

@@ -5,13 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from hftrain.chat.tokens import Tokens
 from hftrain.console import log
-from hftrain.data.cells import yes_or_no
+from hftrain.data.answers import AnswerEncoder, answered
 from hftrain.data.encoder import IDS
-from hftrain.data.records import BadRow, Example, Record
-from hftrain.data.tokens import Tokens
-from hftrain.methods.answers import AnswerEncoder, answered
-from hftrain.methods.with_trl import TrlDefaults, WithReference, trl
+from hftrain.records import BadRow, Example, Record
+from hftrain.rows.cells import yes_or_no
+from hftrain.with_trl import TrlDefaults, WithReference, trl
 
 
 class KtoEncoder(AnswerEncoder):
@@ -46,6 +46,8 @@ class KtoArguments(TrlDefaults, trl.KTOConfig):
 
 
 class KtoTrainer(WithReference, trl.KTOTrainer):
+    loss_depends_on_batch = evaluation_repeats = True
+
     def __init__(self, *, run_config: Any, load_initial: Any, data: Any, args: Any, **kwargs: Any) -> None:
         # The examples fit already. This cuts only a prompt that is joined to another example's answer.
         args.max_length = data.summary.get("max_length")

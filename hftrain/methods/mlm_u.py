@@ -13,11 +13,11 @@ from torch.nn import functional
 from hftrain.batching.loader import Step
 from hftrain.batching.trainer import MicroBatch, StepTrainer
 from hftrain.data.encoder import IDS, Encoder
-from hftrain.data.hints import column_hint
-from hftrain.data.records import IGNORE, BadRow, Example, Record
-from hftrain.data.unused import is_labelled_false
+from hftrain.data.padding import pad, pad_inputs
 from hftrain.errors import UserError
-from hftrain.methods.padding import pad, pad_inputs
+from hftrain.records import IGNORE, BadRow, Example, Record
+from hftrain.rows.hints import column_hint
+from hftrain.rows.unused import is_labelled_false
 
 
 class MlmEncoder(Encoder):

@@ -5,13 +5,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from hftrain.chat.tokens import Tokens
 from hftrain.config.schema import Config
+from hftrain.data.answers import PairEncoder, answered
 from hftrain.data.encoder import IDS
-from hftrain.data.records import Example, Message, Record
-from hftrain.data.tokens import Tokens
 from hftrain.errors import UserError
-from hftrain.methods.answers import PairEncoder, answered
-from hftrain.methods.with_trl import TrlDefaults, TrlMethod, trl
+from hftrain.records import Example, Message, Record
+from hftrain.with_trl import TrlDefaults, TrlMethod, trl
 
 
 class RewardEncoder(PairEncoder):
@@ -49,6 +49,8 @@ class RewardArguments(TrlDefaults, trl.RewardConfig):
 
 
 class RewardTrainer(TrlMethod, trl.RewardTrainer):
+    evaluation_repeats = True
+
     @classmethod
     def check_config(cls, config: Config) -> None:
         super().check_config(config)

@@ -13,11 +13,11 @@ import torch
 import transformers
 
 from hftrain.config.schema import Config
-from hftrain.engine import engine_name, is_sharded
+from hftrain.devices.engine import engine_name, is_sharded
 from hftrain.errors import UserError, did_you_mean, missing_extra
 from hftrain.models.load import grow_embeddings, head_modules, load_weights, merged
+from hftrain.models.lora_targets import explained, fit_targets, report_frozen_experts
 from hftrain.models.source import KINDS, resolve_model
-from hftrain.models.targets import explained, fit_targets, report_frozen_experts
 
 
 def weight_dtype(config: Config, args: Any) -> torch.dtype:

@@ -13,7 +13,7 @@ from typing import Any
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.models.source import CONFIG_CHANGES, make_config_loadable, model_json
-from hftrain.publish.files import read_json, remove_local_paths
+from hftrain.publish.model_files import read_json, remove_local_paths
 from hftrain.publish.verify import load_tokenizer, stop_ids
 
 BASE_WEIGHTS = "base_model.safetensors"

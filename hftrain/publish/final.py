@@ -7,7 +7,7 @@ from hftrain.config.schema import Config
 from hftrain.models.source import make_config_loadable
 from hftrain.publish.base_copy import add_base_if_needed
 from hftrain.publish.card import read_snippet, write_card
-from hftrain.publish.files import copy_model, replacing
+from hftrain.publish.model_files import copy_model, replacing
 from hftrain.publish.privacy import public_config
 from hftrain.publish.verify import check_reloads
 from hftrain.runs.checkpoints import step_of

@@ -5,10 +5,10 @@ import string
 from pathlib import Path
 from typing import Any
 
-from hftrain.publish.chart import line_chart
-from hftrain.publish.files import read_json
+from hftrain.publish.model_files import read_json
+from hftrain.reports.chart import line_chart
 from hftrain.runs.folder import is_run, read_metrics, read_state
-from hftrain.runs.scores import EVALUATION, quality_scores
+from hftrain.runs.quality import EVALUATION, quality_scores
 
 MAX_SAMPLES = 5
 

@@ -11,8 +11,8 @@ from hftrain.console import log
 from hftrain.errors import UserError, missing_extra
 from hftrain.models.source import make_config_loadable
 from hftrain.publish.base_copy import add_base_if_needed
-from hftrain.publish.files import WEIGHT_FILES, copy_model, matching, read_json, remove_local_paths, replacing
 from hftrain.publish.final import describe
+from hftrain.publish.model_files import WEIGHT_FILES, copy_model, matching, read_json, remove_local_paths, replacing
 from hftrain.publish.verify import PROBE_TEXT, ExportError, check_reloads, load_tokenizer, probe_logits, stop_ids
 from hftrain.runs import checkpoints
 from hftrain.runs.folder import CONFIG, is_run, read_config, read_state

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hftrain.config.schema import Config
 from hftrain.models.source import KINDS
-from hftrain.publish.files import TOKENIZER_FILES, matching, read_json
+from hftrain.publish.model_files import TOKENIZER_FILES, matching, read_json
 from hftrain.publish.privacy import scrub
 
 _GENERATE = """\

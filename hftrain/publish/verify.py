@@ -7,7 +7,7 @@ from hftrain.config.schema import Config
 from hftrain.config.section import Target
 from hftrain.config.targets import bind
 from hftrain.errors import HftrainError
-from hftrain.publish.files import TOKENIZER_FILES, WEIGHT_FILES, matching, read_json
+from hftrain.publish.model_files import TOKENIZER_FILES, WEIGHT_FILES, matching, read_json
 
 if TYPE_CHECKING:
     import torch

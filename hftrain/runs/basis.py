@@ -11,7 +11,8 @@ from transformers.trainer_utils import has_length
 from hftrain.config.schema import Config
 from hftrain.runs import checksums
 from hftrain.runs.best import changes_scores
-from hftrain.runs.start import Start
+from hftrain.runs.resume import Start
+from hftrain.traits import traits_of
 
 
 def watched_metric(args: Any) -> str:
@@ -26,7 +27,7 @@ def basis_of_scores(trainer: Trainer, config: Config, eval_fingerprint: str | No
     if (name := metric.removeprefix("eval_")) in evaluation.names:
         function = evaluation.functions.get(name)
         basis += [evaluation.max_examples, evaluation.max_new_tokens, function and function.model_dump()]
-    if getattr(trainer, "calculate_KL", False):  # KTO's loss sets each example against the others in its batch.
+    if traits_of(type(trainer)).loss_depends_on_batch:
         basis += [args.per_device_eval_batch_size]
     return checksums.of_value(basis)
 

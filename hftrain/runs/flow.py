@@ -13,15 +13,16 @@ from typing import Any
 import torch
 from transformers import DefaultFlowCallback, Trainer, TrainerCallback
 
-from hftrain.config.runs import seconds
+from hftrain.config.checkpointing import seconds
 from hftrain.config.schema import Config
-from hftrain.engine import own_part
+from hftrain.devices.engine import own_part
 from hftrain.errors import Diverged, Interrupted
 from hftrain.runs import checkpoints, ranks
 from hftrain.runs.basis import watched_metric
 from hftrain.runs.folder import STOP_FILE
-from hftrain.runs.start import Start
+from hftrain.runs.resume import Start
 from hftrain.runs.stop import Stop
+from hftrain.traits import KeepsRunningSums
 
 
 class StepFlow(DefaultFlowCallback):
@@ -127,7 +128,7 @@ class Checkpointing(TrainerCallback):
             "scheduled": self.scheduled,
             "best": self.best,
             "score": self.score if self.evaluated_step == step else None,
-            "unlogged": getattr(self.trainer, "unlogged", None),
+            "unlogged": self.trainer.unlogged if isinstance(self.trainer, KeepsRunningSums) else None,
             "unlogged_loss": {"sum": loss / args.world_size, "since": self.trainer._globalstep_last_logged},
         }
         ranks.from_main(lambda: self.seal(checkpoint, facts))

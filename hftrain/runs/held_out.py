@@ -13,9 +13,8 @@ import torch
 from hftrain.console import log
 from hftrain.runs import ranks
 from hftrain.runs.folder import is_run, read_state
-from hftrain.runs.start import HeldOut, Start
-
-_REPEATABLE = ("sft", "dpo", "kto", "reward", "classify")  # Their evaluation draws no random numbers.
+from hftrain.runs.resume import HeldOut, Start
+from hftrain.traits import traits_of
 
 
 def judge_files(start: Start, summary: dict[str, Any], has_patience: bool) -> HeldOut:
@@ -43,7 +42,7 @@ def judge_files(start: Start, summary: dict[str, Any], has_patience: bool) -> He
     return "newer" if read_at and written_at > read_at >= _last_written(training) else "unknown"
 
 
-def turns_out_changed(start: Start, trainer: Any, method: str) -> bool:
+def turns_out_changed(start: Start, trainer: Any) -> bool:
     """Settle what the files left open. Every rank calls it, once the checkpoint is loaded."""
     if start.held_out not in ("newer", "unknown") or not start.checkpoint:
         return False
@@ -51,7 +50,7 @@ def turns_out_changed(start: Start, trainer: Any, method: str) -> bool:
     plain = not ((start.checkpoint / "ema").exists() or getattr(trainer.args, "sync_ref_model", False))
     rows = [row for row in trainer.state.log_history if row["step"] == start.step]
     logged = {name: value for row in rows for name, value in row.items() if fnmatchcase(name, "eval_*loss")}
-    if logged and plain and method in _REPEATABLE:
+    if logged and plain and traits_of(type(trainer)).evaluation_repeats:
         log.info("Scoring %s again, to see whether the held-out data is the same.", start.checkpoint)
         scores = _score_silently(trainer)
         if shared := logged.keys() & scores.keys():

@@ -10,11 +10,11 @@ from typing import Any
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
+from hftrain.config.checkpointing import saving_arguments
 from hftrain.config.defaults import defaults_version
-from hftrain.config.runs import saving_arguments
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
-from hftrain.engine import engine_name
+from hftrain.devices.engine import engine_name
 from hftrain.errors import UserError
 from hftrain.models.source import weights_identity
 from hftrain.runs import checkpoints, disk, ranks
@@ -27,12 +27,12 @@ from hftrain.runs.flow import Checkpointing, StepFlow
 from hftrain.runs.held_out import judge_files, turns_out_changed
 from hftrain.runs.metrics import MetricsLog, log_mark, rebuilt_rows, rows_before, summarize
 from hftrain.runs.order import KeepEpochOrder, shuffles_with_global_generator
-from hftrain.runs.progress import ProgressReport
-from hftrain.runs.record import Record, environment, first_state, keep_as, logging_to, now, write_config
+from hftrain.runs.progress_bar import ProgressReport
+from hftrain.runs.quality import EVALUATION
+from hftrain.runs.record import RunState, environment, first_state, keep_as, logging_to, now, write_config
 from hftrain.runs.restore import Restore
-from hftrain.runs.scores import EVALUATION
+from hftrain.runs.resume import Start, final_checkpoint, length_of, no_step_left, past_the_end, plan_start
 from hftrain.runs.secrets import redact
-from hftrain.runs.start import Start, final_checkpoint, length_of, no_step_left, past_the_end, plan_start
 from hftrain.runs.stop import Stop, stop_signals
 from hftrain.runs.tracking import tracking
 
@@ -46,7 +46,7 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
     _check_saving(config, args)
     folder = Path(config.output_dir)
     devices = {"engine": engine_name(), "world_size": args.world_size, "zero3": is_deepspeed_zero3_enabled()}
-    record, recorded = Record(folder, {}), contextlib.ExitStack()
+    record, recorded = RunState(folder, {}), contextlib.ExitStack()
     with stop_signals() as stop, disk.explained(folder), contextlib.ExitStack() as held:
 
         def take_folder() -> tuple[Start, dict[str, Any]]:
@@ -116,7 +116,7 @@ class _OnBegin(TrainerCallback):
 
 
 class Run:
-    def __init__(self, config: Config, start: Start, record: Record, stop: Stop, data_fingerprint: str) -> None:
+    def __init__(self, config: Config, start: Start, record: RunState, stop: Stop, data_fingerprint: str) -> None:
         self.config, self.record = config, record
         self.folder = record.folder
         self.needs_training = start.needs_training
@@ -189,7 +189,7 @@ class Run:
         checkpointing = Checkpointing(trainer, self.config, start, self._stop, self._seal)
 
         def begin(state: Any) -> None:
-            if not new_scores and turns_out_changed(start, trainer, self.config.method.name):
+            if not new_scores and turns_out_changed(start, trainer):
                 log.warning(_NEW_SEARCH)
                 restore.forget_scores, checkpointing.best, scoring["scores_since"] = True, None, start.step
             self._begin(state, scoring)

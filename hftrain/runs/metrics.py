@@ -11,7 +11,7 @@ from transformers import TrainerCallback
 from hftrain.console import log
 from hftrain.runs import checkpoints, checksums
 from hftrain.runs.folder import METRICS, read_metrics
-from hftrain.runs.scores import is_comparable
+from hftrain.runs.quality import is_comparable
 
 EARLIER = "earlier_"
 """Marks the scores in Trainer's log history that later ones cannot be compared with."""

@@ -27,7 +27,7 @@ from hftrain.runs.stop import Stop
 _LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "trl", "deepspeed")
 
 
-class Record:
+class RunState:
     """run.json, kept in step with `state`."""
 
     def __init__(self, folder: Path, state: dict[str, Any]) -> None:

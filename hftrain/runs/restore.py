@@ -6,7 +6,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from transformers.trainer_callback import ExportableState
 
 from hftrain.runs.metrics import EARLIER
-from hftrain.runs.start import Start
+from hftrain.runs.resume import Start
 
 _OPTIMIZER_SETTINGS = ("lr", "initial_lr", "weight_decay", "betas", "eps", "momentum")
 

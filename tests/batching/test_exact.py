@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from hftrain.batching import attention, blocks, head, probe
 from hftrain.config.schema import Config
 from hftrain.methods.sft import SftTrainer
+from hftrain.packed import attention, blocks, head, probe
 from tests import reference, tiny
 
 MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -175,7 +175,7 @@ def test_an_unknown_logit_transform_is_left_to_the_model(tmp_path):
 
 
 def test_long_rows_get_no_quadratic_mask():
-    from hftrain.batching.rows import pack_row, to_items
+    from hftrain.packed.layouts import pack_row, to_items
 
     prefix = list(range(3000))
     row = pack_row(to_items([{"input_ids": prefix + [token] * 9000} for token in (1, 2)]))

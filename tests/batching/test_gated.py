@@ -7,8 +7,8 @@ from transformers import GPT2Config, GPT2Model, LlamaConfig, Qwen3Config
 from transformers.models.llama.modeling_llama import LlamaMLP
 from transformers.models.qwen3.modeling_qwen3 import Qwen3MLP
 
-from hftrain.batching.gated import gated_layers, lean_gated_layers
-from hftrain.patches import lora_in_place
+from hftrain.devices.patches import lora_in_place
+from hftrain.packed.gated import gated_layers, lean_gated_layers
 
 TOKENS, WIDE = 50, 256
 SIZES = {"hidden_size": 8, "intermediate_size": WIDE, "num_attention_heads": 1}

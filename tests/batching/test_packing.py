@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from hftrain.batching.packing import Limits, computed_tokens, pack, padded_groups, split_by_rank
 from hftrain.batching.plan import StepPlan
-from hftrain.batching.rows import to_items
+from hftrain.packed.layouts import to_items
+from hftrain.packed.packing import Limits, computed_tokens, pack, padded_groups, split_by_rank
 from tests.reference import random_examples
 
 

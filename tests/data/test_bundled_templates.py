@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from hftrain.config.schema import Config
-from hftrain.data.answer_spans import AnswerFinder
-from hftrain.data.masks import ChatMasker
-from hftrain.data.records import BadRow
-from hftrain.data.tokens import SpanTokenizer, decode, runs
+from hftrain.chat.answer_spans import AnswerFinder
+from hftrain.chat.escaping import Escaping
+from hftrain.chat.masks import ChatMasker
+from hftrain.chat.tokens import SpanTokenizer, decode, runs
+from hftrain.records import BadRow
 from tests import tiny
 
 TRL = importlib.util.find_spec("trl")
@@ -40,7 +40,7 @@ def masker_for(path):
     tokenizer = tiny.make_tokenizer(path.read_text())
     tokenizer.add_special_tokens({"bos_token": "<BOS>", "eos_token": "<EOS>"})
     tokenizer.add_tokens(sorted(set(CONTROL.findall(path.read_text()))), special_tokens=True)
-    return ChatMasker(Config(), tokenizer, Counter()), SpanTokenizer(tokenizer)
+    return ChatMasker(tokenizer, Escaping(), Counter()), SpanTokenizer(tokenizer)
 
 
 def trained(path, messages, tools=None):

@@ -21,11 +21,11 @@ import pytest
 from xopen import zstd
 
 from hftrain.config.data import DataConfig
-from hftrain.data.files import read_file
-from hftrain.data.json_rows import Bookmark
-from hftrain.data.limits import MAX_NESTING
 from hftrain.data.sources import read_records
 from hftrain.errors import UserError
+from hftrain.readers.files import read_file
+from hftrain.readers.json_rows import Bookmark
+from hftrain.readers.limits import MAX_NESTING
 from tests.data.saved import PAIRS, arrow, lines, objects, parquet, table, workbook
 
 CASES = Path(__file__).parents[3] / "shared/cases/inputs"

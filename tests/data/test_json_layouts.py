@@ -6,9 +6,9 @@ import pandas as pd
 import pytest
 
 from hftrain.config.data import ReadOptions
-from hftrain.data.files import read_file
-from hftrain.data.limits import MAX_ROW_CHARACTERS
 from hftrain.errors import UserError
+from hftrain.readers.files import read_file
+from hftrain.readers.limits import MAX_ROW_CHARACTERS
 from tests.data.saved import PAIRS, lines, objects
 
 

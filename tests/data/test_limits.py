@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 
-from hftrain.data import workbook_survey
-from hftrain.data.limits import MAX_BLANK_LINES, MAX_ROW_CHARACTERS, MAX_SKIPPED_CHARACTERS
 from hftrain.errors import UserError
+from hftrain.readers import workbook_survey
+from hftrain.readers.limits import MAX_BLANK_LINES, MAX_ROW_CHARACTERS, MAX_SKIPPED_CHARACTERS
 from tests.data.saved import arrow, lines, objects, parquet, table, workbook
 
 HUGE = "a" * (MAX_ROW_CHARACTERS + 2)

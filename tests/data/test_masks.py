@@ -4,14 +4,14 @@ import random
 
 import pytest
 import transformers
+from hftrain.data.sft import SftEncoder
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from hftrain.config.schema import Config
-from hftrain.data.json_rows import parse
-from hftrain.data.records import BadRow
-from hftrain.data.sft import SftEncoder
-from hftrain.data.shapes import Shaper
 from hftrain.data.tokenizer import DEFAULT_TEMPLATE
+from hftrain.readers.json_rows import parse
+from hftrain.records import BadRow
+from hftrain.rows.shapes import Shaper
 from tests import tiny
 
 END = "<|im_end|>"

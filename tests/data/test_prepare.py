@@ -15,10 +15,11 @@ from transformers.utils import chat_template_utils
 from hftrain.cli.main import main
 from hftrain.config.schema import Config
 from hftrain.console import log
-from hftrain.data import cache, json_rows
+from hftrain.data import cache
 from hftrain.data.prepare import prepare_data
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
+from hftrain.readers import json_rows
 from tests import tiny
 
 

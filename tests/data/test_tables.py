@@ -8,8 +8,8 @@ import openpyxl
 import pytest
 
 from hftrain.config.data import ReadOptions
-from hftrain.data.files import read_file
 from hftrain.errors import UserError
+from hftrain.readers.files import read_file
 from tests.data.saved import table, workbook
 
 

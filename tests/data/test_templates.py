@@ -5,11 +5,11 @@ from collections import Counter
 
 import pytest
 
-from hftrain.config.schema import Config
-from hftrain.data import answer_spans
-from hftrain.data.masks import ChatMasker
-from hftrain.data.records import BadRow
+from hftrain.chat import answer_spans
+from hftrain.chat.escaping import Escaping
+from hftrain.chat.masks import ChatMasker
 from hftrain.errors import UserError
+from hftrain.records import BadRow
 from tests import tiny
 from tests.data.rows import TOOL_TEMPLATE, assistant, call, user
 from tests.data.test_bundled_templates import TEMPLATES, TOOL, masker_for, trained
@@ -146,7 +146,7 @@ def long_chat(rng, rounds, tools):
 
 def marked(tokenizer, chat, tools):
     try:
-        return ChatMasker(Config(), tokenizer, Counter()).mark(chat, tools)
+        return ChatMasker(tokenizer, Escaping(), Counter()).mark(chat, tools)
     except BadRow as error:
         return str(error)
 
@@ -177,7 +177,7 @@ def test_the_turns_rendered_grow_linearly(name, tools, monkeypatch):
     totals = []
     for rounds in (60, 240):
         work.clear()
-        ChatMasker(Config(), tokenizer, Counter(), max_length=256).mark(
+        ChatMasker(tokenizer, Escaping(), Counter(), max_length=256).mark(
             long_chat(random.Random(0), rounds, tools), tools
         )
         totals.append(sum(work))

@@ -6,17 +6,17 @@ import re
 from collections import Counter
 
 import pytest
+from hftrain.data.sft import SftEncoder
 
 from hftrain.config.compose import load_config
 from hftrain.config.targets import locate
 from hftrain.data.cache import encode_rows
-from hftrain.data.purpose import purpose_of
-from hftrain.data.records import BadRow
-from hftrain.data.sft import SftEncoder
-from hftrain.data.shapes import Shaper
 from hftrain.data.tokenizer import load_tokenizer
-from hftrain.data.unused import Unused
 from hftrain.errors import UserError
+from hftrain.records import BadRow
+from hftrain.rows.purpose import purpose_of
+from hftrain.rows.shapes import Shaper
+from hftrain.rows.unused import Unused
 from tests.data.rows import assistant, call, pasted, user
 
 QA = {"prompt": "2+2?", "completion": "four"}

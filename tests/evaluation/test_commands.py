@@ -96,7 +96,7 @@ def test_evaluate_a_plain_model_prints_a_table(tiny_llama, held_out, command):
 
 
 def test_chat_keeps_the_history_and_the_trained_system_prompt(trained, command, monkeypatch):
-    from hftrain.evaluation import chat
+    from hftrain.prediction import conversation as chat
 
     model, tokenizer = parts.load(trained / "final")
     asked, generate = [], chat.generate

@@ -4,7 +4,7 @@ import peft
 import pytest
 import torch
 
-from hftrain.evaluation.generate import generate
+from hftrain.generation.sampling import generate
 from tests import tiny
 
 # Large random weights, so that the reply depends on every token of the prompt.

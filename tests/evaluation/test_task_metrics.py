@@ -11,7 +11,7 @@ from hftrain.cli.main import main
 from hftrain.config.compose import load_config
 from hftrain.errors import Interrupted, UserError
 from hftrain.evaluation.callback import task_callbacks
-from hftrain.evaluation.task import Task
+from hftrain.evaluation.reply_metrics import Task
 from hftrain.runs.folder import read_metrics, read_state
 from tests import tiny
 from tests.evaluation import parts

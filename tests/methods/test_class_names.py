@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from hftrain.errors import UserError
-from hftrain.methods.class_names import class_names, in_order
+from hftrain.methods.classify.class_names import class_names, in_order
 from tests import tiny
 from tests.methods.cases import trainer_for
 

@@ -172,8 +172,8 @@ def test_a_missing_trl_names_the_extra(case, monkeypatch):
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (CONFIG_DIR / "recipe").glob("*.yaml")))
 def test_a_recipe_composes_and_names_real_things(recipe):
-    from hftrain.arguments import build_arguments
     from hftrain.build import _bind_trainer
+    from hftrain.devices.arguments import build_arguments
     from hftrain.models.trainable import lora_options
 
     config = load_config([f"recipe={recipe}", "model.name=org/model", "data.train=rows.jsonl"])

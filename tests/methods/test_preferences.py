@@ -9,7 +9,7 @@ import hftrain
 from hftrain.build import _initial_model, plan_job
 from hftrain.config.compose import load_config
 from hftrain.errors import UserError
-from hftrain.methods import rewards
+from hftrain.evaluation import rewards
 from hftrain.models.load import load_trained
 from hftrain.runs.folder import read_metrics
 from tests import tiny

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 import hftrain
-from hftrain.methods.rlt import StudentReward
-from hftrain.methods.rlt_layout import STUDENT_SYSTEM, TEACHER_SYSTEM
+from hftrain.methods.rlt.layout import STUDENT_SYSTEM, TEACHER_SYSTEM
+from hftrain.methods.rlt.teacher import StudentReward
 from hftrain.models.load import load_trained
 from tests.methods import cases
 

@@ -26,7 +26,7 @@ def test_a_family_trains_as_its_plain_model_or_is_refused(family, status, tmp_pa
 
 
 def test_a_wrong_loss_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("hftrain.batching.attention.Window", lambda size, allows: None)
+    monkeypatch.setattr("hftrain.packed.attention.Window", lambda size, allows: None)
     with pytest.raises(AssertionError, match="the loss is"):
         model_families.try_family("mistral", tmp_path)
 

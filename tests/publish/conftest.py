@@ -22,7 +22,7 @@ def hub(monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", server.url)
-        monkeypatch.setattr("hftrain.publish.hub.FIRST_WAIT_SECONDS", 0)
+        monkeypatch.setattr("hftrain.publish.upload.FIRST_WAIT_SECONDS", 0)
         yield server
 
 

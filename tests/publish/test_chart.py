@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from hftrain.publish.chart import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, line_chart
+from hftrain.reports.chart import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, line_chart
 
 
 def lines(svg):

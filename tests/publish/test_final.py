@@ -15,8 +15,8 @@ from hftrain.config.compose import load_config
 from hftrain.config.schema import Config
 from hftrain.errors import HftrainError
 from hftrain.models.saving import SaveModelSettings
-from hftrain.publish.files import replacing
 from hftrain.publish.final import export_final, loading_hint
+from hftrain.publish.model_files import replacing
 from hftrain.publish.privacy import public_config
 from tests import tiny
 from tests.publish.cards import use

@@ -11,7 +11,7 @@ from hftrain.config.compose import load_config
 from hftrain.config.hub import HubConfig
 from hftrain.errors import HftrainError, UserError
 from hftrain.publish.final import export_final
-from hftrain.publish.hub import ATTEMPTS, check_write_access, push_final
+from hftrain.publish.upload import ATTEMPTS, check_write_access, push_final
 from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN, Repo
 from tests.publish.cards import run_snippet
 

@@ -11,7 +11,7 @@ from hftrain.runs.best import changes_scores
 from hftrain.runs.folder import read_state
 from hftrain.runs.held_out import judge_files
 from hftrain.runs.listing import list_runs
-from hftrain.runs.start import Start
+from hftrain.runs.resume import Start
 from tests import tiny
 from tests.runs.helpers import same_weights, scored
 

@@ -8,8 +8,8 @@ import pytest
 
 import hftrain
 from hftrain import UserError
+from hftrain.config.checkpointing import seconds
 from hftrain.config.compose import load_config
-from hftrain.config.runs import seconds
 from hftrain.runs import folder
 from hftrain.runs.secrets import redact
 from tests.runs.helpers import curve, hook, same_weights

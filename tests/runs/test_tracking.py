@@ -4,7 +4,7 @@ import socket
 import pytest
 from rich.console import Console
 
-from hftrain.runs import progress
+from hftrain.runs import progress_bar as progress
 from hftrain.runs.folder import read_state
 from tests.runs.helpers import at, curve
 

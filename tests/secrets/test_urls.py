@@ -10,7 +10,7 @@ import pytest
 import hftrain
 from hftrain.config.compose import load_config
 from hftrain.config.urls import redact_url
-from hftrain.data.remote import download
+from hftrain.readers.remote import download
 from hftrain.runs.folder import read_state
 from tests.runs.helpers import at
 

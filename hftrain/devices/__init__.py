@@ -1,0 +1,1 @@
+"""What depends on the hardware and the engine: the launch, `TrainingArguments`, sharded weights and patches."""

@@ -1,0 +1,151 @@
+"""Build the method's TrainingArguments: the user's `args`, over defaults that suit the hardware."""
+
+import dataclasses
+import importlib.util
+import math
+import os
+import typing
+from typing import Any
+
+import torch
+from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+from hftrain.config.checkpointing import saving_arguments
+from hftrain.config.credentials import keep_credentials_unsaved
+from hftrain.config.schema import Config
+from hftrain.config.targets import locate
+from hftrain.console import log
+from hftrain.devices.engine import check_launch, engine_name, world_size
+from hftrain.devices.patches import skip_deepspeed_shared_memory_op
+from hftrain.errors import UserError, did_you_mean, missing_extra
+
+_DEFAULTS = {
+    "logging_steps": 10,
+    "logging_first_step": True,
+    "logging_nan_inf_filter": False,
+    "disable_tqdm": True,
+    "report_to": "none",
+}
+_WORKER_ARGS = ("dataloader_num_workers", "dataloader_persistent", "dataloader_prefetch", "dataloader_multi")
+_GATHER = "stage3_gather_16bit_weights_on_model_save"
+# StepTrainer chooses each step's examples itself, so these would be ignored.
+_NOT_FOR_STEP_TRAINER = ("train_sampling_strategy", "ignore_data_skip", "parallelism_config")
+
+
+def build_arguments(config: Config, splits_steps: bool) -> Any:
+    """`splits_steps` says that the trainer divides each step into micro-batches itself."""
+    check_launch()
+    cls = locate(config.method.arguments, "method.arguments")
+    given = checked_args(cls, config.args)
+    for name in _NOT_FOR_STEP_TRAINER if splits_steps else ():
+        if name in given:
+            raise UserError(f"args.{name} does not apply: a step's examples follow from seed and data.shuffle alone.")
+    values = _DEFAULTS | _hardware_defaults(config, given) | given | _batch_settings(config, cls, given, splits_steps)
+    if not splits_steps and not config.data.shuffle:
+        values.setdefault("train_sampling_strategy", "sequential")
+    if values.get("dataloader_num_workers") and not config.dataset:
+        # A scheduler signals every process, and a worker's death would end the run before it has saved.
+        log.warning("args.dataloader_num_workers is not used, because the examples are already tokenized.")
+        values = {name: value for name, value in values.items() if not name.startswith(_WORKER_ARGS)}
+    _check_requirements(config, values)
+    _prepare_engine(values)
+    # Whether there is eval data is known only later, and the process group must exist before then.
+    values.setdefault("eval_strategy", "steps" if "eval_steps" in given else "epoch")
+    values |= saving_arguments(config.args)
+    try:
+        args = cls(**values, output_dir=config.output_dir, seed=config.seed)
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(f"args: {error}") from error
+    keep_credentials_unsaved(args, config.args)
+    zero = args.deepspeed_plugin
+    if zero and zero.zero_stage == 3 and not zero.hf_ds_config.is_true(f"zero_optimization.{_GATHER}"):
+        raise UserError(f"ZeRO-3 would save no weights. Set {_GATHER} (in an Accelerate file, zero3_save_16bit_model).")
+    if args.n_gpu > 1:  # Trainer would use DataParallel, which is slow and cannot split a packed row.
+        log.warning("Using 1 of %d GPUs. To use them all, start with: accelerate launch -m hftrain", args.n_gpu)
+        args._n_gpu = 1
+    return args
+
+
+def checked_args(cls: type, given: dict[str, Any]) -> dict[str, Any]:
+    """The values converted to their fields' types. TrainingArguments itself checks neither."""
+    fields = {field.name: field for field in dataclasses.fields(cls) if field.init}
+    values = {}
+    for name, value in given.items():
+        if name not in fields:
+            raise UserError(f"args.{name} is not a field of {cls.__name__}.{did_you_mean(name, fields, 'args.')}")
+        values[name] = value
+        kind = fields[name].type
+        # Fields such as save_steps are floats that also take counts, which must stay whole numbers.
+        if value is None or isinstance(kind, str | typing.ForwardRef) or (kind is float and type(value) is int):
+            continue
+        lax = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+        try:
+            converted = TypeAdapter(kind, config=lax).validate_python(value)
+        except ValidationError as error:
+            raise UserError(f"args.{name}={value!r}: {error.errors()[0]['msg']}.") from error
+        if not (type(value) is int and isinstance(converted, float)):
+            values[name] = converted
+    return values
+
+
+def _hardware_defaults(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+    use_cpu = given.get("use_cpu", not torch.accelerator.is_available())
+    on_cuda = not use_cpu and torch.cuda.is_available()
+    modern = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if "bf16" in given or given.get("fp16") or config.model.dtype == "float32":
+        precision = os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
+    elif precision == "no" and on_cuda:  # A bare `accelerate launch` also says "no".
+        precision = "bf16" if modern and config.model.dtype != "float16" else "fp16"
+    defaults = {"use_cpu": use_cpu, "bf16": precision == "bf16", "fp16": precision == "fp16"}
+    if modern and not torch.version.hip and config.model.dtype != "float32":
+        defaults["tf32"] = True
+    return defaults
+
+
+def _batch_settings(config: Config, cls: type, given: dict[str, Any], splits_steps: bool) -> dict[str, int]:
+    # For GRPO, train_batch_size counts prompts, and the other settings count their completions.
+    group = given.get("num_generations") or getattr(cls, "num_generations", 1)
+    total, ranks = config.train_batch_size * group, world_size()
+    size, steps = given.get("per_device_train_batch_size"), given.get("gradient_accumulation_steps")
+    stated = [f"args.{name}={given[name]}" for name in given if name.startswith(("per_device_train", "gradient_acc"))]
+    factor = (size or 1) * (steps or 1) * ranks
+    if any(value is not None and value < 1 for value in (size, steps)):
+        raise UserError(f"{' and '.join(stated)}: batch settings must be at least 1.")
+    if (stated or not splits_steps) and (total % factor or (size and steps and total != factor)):
+        unit = math.lcm(factor, group)
+        fitting = (unit if size and steps else -(-total // unit) * unit) // group
+        raise UserError(
+            f"train_batch_size={config.train_batch_size} does not fit {', '.join([*stated, f'{ranks} process(es)'])}. "
+            f"It counts the examples of a step over all devices. Set train_batch_size={fitting}"
+            f"{', or remove the other batch settings' if stated else ''}."
+        )
+    if splits_steps:
+        return {"per_device_train_batch_size": max(total // ranks, 1), "gradient_accumulation_steps": 1}
+    share = total // ranks
+    size = size or (share // steps if steps else max(count for count in range(1, 9) if share % count == 0))
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
+
+
+def _check_requirements(config: Config, values: dict[str, Any]) -> None:
+    if values.get("use_liger_kernel") and not importlib.util.find_spec("liger_kernel"):
+        raise missing_extra("args.use_liger_kernel", "liger")
+    if config.model.dtype == "float16" and config.peft.name == "none" and engine_name() != "deepspeed":
+        raise UserError("float16 weights cannot be trained. Remove model.dtype: a GPU computes in 16 bits anyway.")
+
+
+def _prepare_engine(values: dict[str, Any]) -> None:
+    for name in ("deepspeed", "fsdp"):
+        if values.get(name):
+            os.environ[f"ACCELERATE_USE_{name.upper()}"] = "true"
+    if engine_name() != "deepspeed":
+        return
+    try:
+        import deepspeed
+    except ImportError as error:
+        raise missing_extra("DeepSpeed", "deepspeed") from error
+    if "LOCAL_RANK" not in os.environ:
+        raise UserError("DeepSpeed needs a launcher: accelerate launch --config_file accelerate_configs/... -m hftrain")
+    if values["use_cpu"]:  # Accelerate does this only on GPUs, and ZeRO-3 needs it to load the weights.
+        skip_deepspeed_shared_memory_op()
+        deepspeed.init_distributed("gloo", auto_mpi_discovery=False)

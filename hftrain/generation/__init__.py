@@ -1,0 +1,1 @@
+"""The one engine that generates text, for chat, evaluation and prediction."""

@@ -1,0 +1,153 @@
+"""Reinforcement-learned teachers: GRPO on explanations, rewarded by how much they help a frozen student."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyarrow as pa
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from hftrain.config.schema import Config
+from hftrain.data.padding import pad, pad_inputs
+from hftrain.data.tokenizer import load_tokenizer
+from hftrain.errors import UserError
+from hftrain.methods.grpo import GrpoArguments, GrpoTrainer
+from hftrain.methods.grpo.prompt_encoder import PromptEncoder
+from hftrain.methods.rlt.layout import TEACHER_SYSTEM, Layouts, cut_explanation, is_turned_off, question_and_solution
+from hftrain.models.load import load_trained, merged
+from hftrain.records import IGNORE, Example, Record
+from hftrain.runs.exported import check_weights
+from hftrain.with_trl import prepare_frozen
+
+_LIMIT = 100_000
+
+
+class RltEncoder(PromptEncoder):
+    schema = PromptEncoder.schema.append(pa.field("question", pa.string()))
+
+    @cached_property
+    def layouts(self) -> Layouts:
+        return Layouts(self.tokenizer, self.masker)
+
+    def settings(self) -> Any:
+        return TEACHER_SYSTEM
+
+    def encode(self, record: Record) -> list[Example]:
+        question, solution = question_and_solution(record)
+        if is_turned_off(record, self.counts):
+            return []
+        (ids,) = self.tokenize.plain([self.layouts.teacher_prompt(question, solution)])
+        return self.prompt_example(record, ids, solution, question=json.dumps(question))
+
+
+@dataclass
+class StudentReward:
+    layouts: Layouts
+    solution_min_weight: float = 0.01
+    kl_weight: float = 3.0
+    kl_max_weight: float = 0.03
+    missing_tag_penalty: float = 1.0
+
+    def combine(self, solution: Tensor, gaps: Tensor, closed: bool) -> float:
+        """From the student's log-probabilities of the solution, and teacher minus student on the explanation."""
+        solution, gaps = solution.clamp(min=-_LIMIT), gaps.clamp(max=_LIMIT)
+        helps = solution.mean() + self.solution_min_weight * solution.min()
+        surprises = self.kl_weight * gaps.mean() + self.kl_max_weight * gaps.max()
+        return (helps - surprises).nan_to_num(-_LIMIT).item() - self.missing_tag_penalty * (not closed)
+
+    def __call__(
+        self, teacher: Any, student: Any, examples: Sequence[Example], completions: Sequence[str]
+    ) -> list[float]:
+        """One pass of each model. Both are in eval mode and have TRL's head, which applies the temperature."""
+        cuts = [cut_explanation(completion) for completion in completions]
+        cases = [
+            (json.loads(example["question"]), example["reference"], explanation)
+            for example, (explanation, _) in zip(examples, cuts, strict=True)
+        ]
+        taught = _log_probabilities(teacher, [self.layouts.teacher(*case) for case in cases])
+        learnt = _log_probabilities(student, [self.layouts.student(*case) for case in cases])
+        return [
+            self.combine(solution, written - read, closed)
+            for (written,), (read, solution), (_, closed) in zip(taught, learnt, cuts, strict=True)
+        ]
+
+
+def _log_probabilities(model: Any, rows: Sequence[tuple[Any, ...]]) -> list[list[Tensor]]:
+    """For each row of tokens and spans, the log-probabilities of each span's tokens."""
+    device = next(model.parameters()).device
+    inputs = pad_inputs([ids for ids, *_ in rows])
+    inputs["labels"] = pad([[IGNORE] * span.start + ids[span.start :] for ids, span, *_ in rows], IGNORE)
+    with torch.no_grad():
+        found = model(**{name: value.to(device) for name, value in inputs.items()}, fused_lm_head=True).log_probs
+    return [[found[at, span.start - 1 : span.stop - 1].float() for span in row[1:]] for at, row in enumerate(rows)]
+
+
+@dataclass
+class RltArguments(GrpoArguments):
+    loss_type: str = "grpo"
+    temperature: float = 0.7
+    beta: float = 0.04
+    use_bias_correction_kl: bool = False
+    ref_model_mixup_alpha: float = 0.9
+    ref_model_sync_steps: int = 32
+
+
+class RltTrainer(GrpoTrainer):
+    @classmethod
+    def check_config(cls, config: Config) -> None:
+        super().check_config(config)
+        if not (name := config.trainer.options.get("student")):
+            raise UserError("method=rlt needs trainer.student: the frozen model that the explanations should help.")
+        check_weights(name)
+        as_student = config.model.model_copy(update={"name": name, "revision": None, "chat_template": None})
+        try:
+            student = load_tokenizer(config.model_copy(update={"model": as_student, "tokenizer": None}))
+        except UserError as error:
+            raise UserError(f"trainer.student: {str(error).removeprefix('model.name: ')}") from error
+        if student.get_vocab() != load_tokenizer(config).get_vocab():
+            raise UserError(f"trainer.student: {name} has another vocabulary than the teacher. They must share one.")
+
+    def __init__(
+        self,
+        *,
+        run_config: Config,
+        load_initial: Any,
+        data: Any,
+        args: Any,
+        student: str | None = None,
+        solution_min_weight: NonNegativeFloat = 0.01,
+        kl_weight: NonNegativeFloat = 3.0,
+        kl_max_weight: NonNegativeFloat = 0.03,
+        missing_tag_penalty: NonNegativeFloat = 1.0,
+        **kwargs: Any,
+    ) -> None:
+        if "sync_ref_model" not in run_config.args:  # An adapter has no reference weights to move.
+            args.sync_ref_model = bool(args.beta) and run_config.peft.name == "none"
+        super().__init__(run_config=run_config, load_initial=load_initial, data=data, args=args, **kwargs)
+        self.score = StudentReward(
+            data.encoder.layouts, solution_min_weight, kl_weight, kl_max_weight, missing_tag_penalty
+        )
+        dtype = torch.bfloat16 if args.bf16 else torch.float32
+        frozen = load_trained(str(student), trust_remote_code=run_config.model.trust_remote_code, dtype=dtype)
+        self.student = prepare_frozen(merged(frozen), self)
+        self.reward_func_names[-1] = "student"
+
+    def own_reward(self, example: list[Example], completions: list[str], **kwargs: Any) -> list[float]:  # type: ignore[override]
+        """Every rank has equally many completions, so sharded models make equally many passes."""
+        was_training, size = self.model.training, self.args.per_device_train_batch_size
+        self.model.eval()
+        try:
+            with self.accelerator.autocast():
+                return [
+                    reward
+                    for at in range(0, len(completions), size)
+                    for reward in self.score(
+                        self.model, self.student, example[at : at + size], completions[at : at + size]
+                    )
+                ]
+        finally:
+            self.model.train(was_training)

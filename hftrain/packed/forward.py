@@ -1,0 +1,117 @@
+"""Run a causal language model on a PackedRow or a PaddedBatch, and get the loss of each target."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from hftrain.devices.patches import lora_in_place
+from hftrain.packed.attention import current_row, tree_attention
+from hftrain.packed.gated import lean_gated_layers
+from hftrain.packed.head import LogitTransform, chunk_size, linear_losses, module_losses
+from hftrain.packed.layouts import Batch, PackedRow, PaddedBatch
+from hftrain.packed.lengths import dynamic_ropes, forget_longest_pass
+
+
+@dataclass
+class Forward:
+    """How one model is run. `probe` finds the fastest way that is exact for it."""
+
+    module: Any
+    """The model without its DDP or DeepSpeed wrapper."""
+    device: torch.device
+    kernel: str | None = None
+    """The attention kernel for packed rows; None means padded batches."""
+    transform: LogitTransform | None = None
+    """None means that the model computes all of its logits itself."""
+    sharded: bool = False
+    checkpointing: bool = False
+
+    @contextmanager
+    def attention(self) -> Iterator[None]:
+        """Hold this around forward and backward."""
+        with ExitStack() as stack:
+            if self.kernel:
+                stack.enter_context(tree_attention(self.module.config.get_text_config()))
+            if self.kernel and not self.sharded:  # Sharded weights are whole only inside their own module's call.
+                stack.enter_context(lora_in_place(self.module))
+                if not self.checkpointing:
+                    stack.enter_context(lean_gated_layers(self.module))
+            yield
+
+    def losses(self, model: nn.Module, batch: Batch, summed: bool = True) -> Tensor:
+        """Each target's loss. Pass `summed=False` if the targets will get different weights."""
+        sources, targets = self.tensor(batch.sources), self.tensor(batch.targets)
+        if self.transform is None:
+            outputs = self.call(model, batch)
+            logits = outputs["logits"].flatten(0, 1)[sources]
+            losses = functional.cross_entropy(logits.float(), targets, reduction="none")
+        else:
+            with self.head_replaced(lambda hidden, own: self._head_losses(hidden[sources], own, targets, summed)):
+                outputs = self.call(model, batch)
+            losses = outputs["logits"].flatten()
+        if summed and model.training and isinstance(balance := outputs.get("aux_loss"), Tensor):
+            losses = losses + getattr(self.module.config.get_text_config(), "router_aux_loss_coef", 0.0) * balance
+        return losses
+
+    def call(self, model: nn.Module, batch: Batch) -> Any:
+        input_ids = self.tensor(batch.input_ids)
+        for rope in self._dynamic_ropes:
+            forget_longest_pass(rope)
+        options = {"use_cache": False} if hasattr(self.module, "generation_config") else {}
+        if isinstance(batch, PaddedBatch):
+            return model(input_ids=input_ids, attention_mask=self.tensor(batch.attention_mask), **options)
+        assert isinstance(batch, PackedRow) and self.kernel
+        token = current_row.set((batch, self.kernel))
+        try:
+            # With no mask, transformers would guess at sequence boundaries from the positions.
+            mask, positions = torch.ones_like(input_ids), self.tensor(batch.positions)[None]
+            return model(input_ids=input_ids, attention_mask=mask, position_ids=positions, **options)
+        finally:
+            current_row.reset(token)
+
+    @contextmanager
+    def head_replaced(self, replacement: Callable[[Tensor, Any], Tensor], untouched: bool = True) -> Iterator[None]:
+        """Have the model return `replacement(hidden states, the head's own forward)` as its logits.
+
+        It runs inside the head's call, and leaves through the model's output, because that is where ZeRO-3, FSDP
+        and DDP put their hooks. `untouched` keeps the model from scaling or capping the result.
+        """
+        head = self.module.get_output_embeddings()
+        own, was_patched = head.forward, "forward" in vars(head)
+        results: list[Tensor] = []
+        with ExitStack() as stack:
+            head.forward = lambda hidden: replacement(hidden.flatten(0, -2), own)[None]
+            stack.callback(lambda: setattr(head, "forward", own) if was_patched else delattr(head, "forward"))
+            if untouched:
+                stack.enter_context(head.register_forward_hook(lambda _, __, output: results.append(output)))
+                stack.enter_context(
+                    self.module.register_forward_hook(
+                        lambda _, __, output: setattr(output, "logits", results.pop()), prepend=True
+                    )
+                )
+            yield
+
+    def tensor(self, array: Any) -> Tensor:
+        return torch.as_tensor(array, device=self.device)
+
+    @cached_property
+    def _dynamic_ropes(self) -> list[nn.Module]:
+        return dynamic_ropes(self.module)
+
+    def _head_losses(self, hidden: Tensor, own: Any, targets: Tensor, summed: bool) -> Tensor:
+        assert self.transform
+        head = self.module.get_output_embeddings()
+        is_plain = type(head) is nn.Linear and head.bias is None
+        if is_plain and (summed or not (head.weight.requires_grad and torch.is_grad_enabled())):
+            return linear_losses(hidden, head, targets, self.transform)[:, None]
+        # Sharded ranks must call the head's inner modules equally often.
+        size = (
+            len(targets) if self.sharded else chunk_size(self.module.config.get_text_config().vocab_size, self.device)
+        )
+        return module_losses(hidden, own, targets, self.transform, size)[:, None]

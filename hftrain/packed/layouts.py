@@ -1,0 +1,129 @@
+"""The inputs of one forward pass: examples merged into a prefix tree, or padded side by side."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from hftrain.records import IGNORE, Example
+
+
+@dataclass
+class Item:
+    """An example, cut after the last token that predicts something."""
+
+    index: int
+    ids: np.ndarray
+    next_labels: np.ndarray
+    """What each token must predict, or IGNORE."""
+
+
+def to_items(examples: Sequence[Example], rope_boundary: float = math.inf) -> list[Item]:
+    """The examples that have something to predict, sorted so that those with a common prefix are adjacent.
+
+    One that is longer than `rope_boundary` stays whole, because its length decides how its positions are encoded.
+    """
+    items = []
+    for index, example in enumerate(examples):
+        next_labels = np.asarray(example.get("labels", example["input_ids"]), dtype=np.int64)[1:]
+        supervised = np.flatnonzero(next_labels != IGNORE)
+        if supervised.size:
+            length = supervised[-1] + 1
+            if len(example["input_ids"]) > rope_boundary:
+                length, next_labels = len(example["input_ids"]), np.append(next_labels, IGNORE)
+            items.append(Item(index, np.asarray(example["input_ids"], dtype=np.int64)[:length], next_labels[:length]))
+    return sorted(items, key=lambda item: item.ids.astype(">u4").tobytes())
+
+
+def count_targets(examples: Sequence[Example]) -> int:
+    return sum(int((np.asarray(e.get("labels", e["input_ids"]))[1:] != IGNORE).sum()) for e in examples)
+
+
+def common_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differing = np.flatnonzero(first[:length] != second[:length])
+    return int(differing[0]) if differing.size else length
+
+
+@dataclass
+class Branch:
+    """The tokens `start:stop` of a row, which one example adds after the `ancestors` that it shares."""
+
+    start: int
+    stop: int
+    ancestors: np.ndarray
+
+
+@dataclass
+class Batch:
+    input_ids: np.ndarray
+    sources: np.ndarray
+    """For each target, the index of the token that predicts it, counted over the flattened batch."""
+    targets: np.ndarray
+    owners: np.ndarray
+    """For each target, the index of its example."""
+
+
+@dataclass
+class PaddedBatch(Batch):
+    attention_mask: np.ndarray
+
+
+@dataclass
+class PackedRow(Batch):
+    """A prefix tree in depth-first order: token k is an ancestor of token q when k <= q < subtree_ends[k]."""
+
+    positions: np.ndarray
+    subtree_ends: np.ndarray
+    branches: list[Branch]
+    trunk: "PackedRow | None" = None
+    """A prefix that this row and its neighbours all continue. It is computed once, before the first of them."""
+    ends_trunk: bool = False
+    states: dict[Any, Any] | None = field(default=None, repr=False)
+    """On a trunk: each attention layer's keys and values, for as long as its rows need them."""
+
+
+def pack_row(items: Sequence[Item], start: int = 0, stop: int | None = None) -> PackedRow:
+    """Merge the tokens `start:stop` of sorted items into one row."""
+    ids, positions, sources, targets, owners, branches = [], [], [], [], [], []
+    subtree_ends = np.zeros(sum(len(item.ids[start:stop]) for item in items), dtype=np.int64)
+    previous = path = np.zeros(0, dtype=np.int64)
+    size = 0
+    for item in items:
+        tokens, next_labels = item.ids[start:stop], item.next_labels[start:stop]
+        shared = common_length(previous, tokens)
+        added = len(tokens) - shared
+        if added:
+            branches.append(Branch(size, size + added, path[:shared]))
+            ids.append(tokens[shared:])
+            positions.append(start + np.arange(shared, len(tokens)))
+        path = np.concatenate([path[:shared], np.arange(size, size + added)])
+        size += added
+        subtree_ends[path] = size
+        supervised = next_labels != IGNORE
+        sources.append(path[supervised])
+        targets.append(next_labels[supervised])
+        owners.append(np.full(supervised.sum(), item.index))
+        previous = tokens
+    join = np.concatenate
+    return PackedRow(
+        join(ids)[None], join(sources), join(targets), join(owners), join(positions), subtree_ends[:size], branches
+    )
+
+
+def pad_batch(items: Sequence[Item]) -> PaddedBatch:
+    shape = (len(items), max(len(item.ids) for item in items))
+    # Padding follows the tokens and is masked, so any id will do.
+    input_ids, mask, labels = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, IGNORE)
+    for row, item in enumerate(items):
+        length = len(item.ids)
+        input_ids[row, :length], mask[row, :length], labels[row, :length] = item.ids, 1, item.next_labels
+    sources = np.flatnonzero(labels != IGNORE)
+    owners = np.array([item.index for item in items])[sources // shape[1]]
+    return PaddedBatch(input_ids, sources, labels.ravel()[sources], owners, mask)
+
+
+# For a rank that has less work than the others but must take part in their collectives.
+FILLER = Item(0, np.zeros(2, dtype=np.int64), np.full(2, IGNORE))

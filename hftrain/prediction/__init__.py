@@ -1,0 +1,1 @@
+"""Use a saved model: on a file of rows, or in a conversation."""

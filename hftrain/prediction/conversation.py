@@ -1,0 +1,128 @@
+"""Talk to a trained model, or have it answer a file, with the prompt that it was trained on."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count, islice
+from typing import Any, TextIO
+
+import torch
+from transformers import TextStreamer
+
+from hftrain.chat.prompts import Prompts
+from hftrain.config.schema import Config
+from hftrain.console import console, log
+from hftrain.data.tokenizer import load_tokenizer
+from hftrain.evaluation.subject import Model, Subject
+from hftrain.generation.sampling import Reply, generate
+from hftrain.models.load import grow_embeddings, load_for_inference
+from hftrain.progress import counting
+from hftrain.records import BadRow, Message, Record
+
+_PROMPTS_AT_ONCE = 1024
+
+
+@dataclass
+class Chat:
+    models: dict[str, Any]
+    """Under "trained" and, on request, "base"."""
+    prompts: Prompts
+    config: Config
+    temperature: float
+    max_new_tokens: int
+
+    @classmethod
+    def load(cls, subject: Subject, temperature: float, max_new_tokens: int) -> "Chat":
+        config, weights = subject.trained.config, subject.trained.weights
+        saved = config.model.model_copy(update={"name": weights, "revision": None})
+        tokenizer = load_tokenizer(config.model_copy(update={"model": saved, "tokenizer": None}) if weights else config)
+        as_chat = not getattr(tokenizer, "hftrain_default_template", False)
+        if not as_chat:
+            log.info("This model has no chat template, so it continues the text that it is given.")
+        models = {"trained": _load(subject.trained)} | ({"base": _load(subject.base)} if subject.base else {})
+        for model in models.values():
+            grow_embeddings(model, len(tokenizer))
+        return cls(models, Prompts(config, tokenizer, as_chat), config, temperature, max_new_tokens)
+
+    def converse(self, out: TextIO) -> None:
+        """Answer each line of stdin. Each model has a history of its own."""
+        system = [{"role": "system", "content": self.prompts.system}] if self.prompts.system else []
+        histories: dict[str, list[Message]] = {name: list(system) for name in self.models}
+        for turn, line in enumerate(_typed_lines()):
+            if line == "/reset" or not self.prompts.masker:
+                histories = {name: list(system) for name in self.models}
+            for name, history in histories.items() if line != "/reset" else ():
+                if len(histories) > 1:
+                    print(f"{name}: ", end="", file=out, flush=True)
+                asked = [*history, {"role": "user", "content": line}]
+                if reply := self._stream(name, asked, turn, out):
+                    history[:] = [*asked, {"role": "assistant", "content": reply}]
+
+    def _stream(self, name: str, messages: list[Message], turn: int, out: TextIO) -> str | None:
+        streamer = TextStreamer(self.prompts.tokenizer, clean_up_tokenization_spaces=False)
+        streamer.on_finalized_text = lambda text, stream_end=False: print(
+            text, end="\n" if stream_end else "", file=out, flush=True
+        )
+        try:
+            ids = self.prompts.encode(messages)
+            (reply,) = self._generate(name, [ids], turn, on_token=lambda token: streamer.put(torch.tensor([token])))
+        except BadRow as cause:
+            log.error("Cannot send this: %s Type /reset to start again.", cause)
+            return None
+        except KeyboardInterrupt:  # It ends this reply, not the chat.
+            return None
+        finally:
+            streamer.end()
+        if not reply.stopped and len(reply.ids) < self.max_new_tokens:
+            log.info("(The chat has filled the model's context. Type /reset to start again.)")
+        elif not reply.stopped:
+            log.info("(Cut at --max-new-tokens %d.)", self.max_new_tokens)
+        return self.prompts.decode(reply.ids)
+
+    def answer_all(self, records: Sequence[Record], out: TextIO) -> None:
+        """A line of JSON for each record, in order, written as the work goes on."""
+        waiting, cut = map(self.prompts.question, records), 0
+        with counting("Answering", len(records) * len(self.models)) as advance:
+            for number in count():
+                if not (questions := list(islice(waiting, _PROMPTS_AT_ONCE))):
+                    break
+                ids = [question.ids for question in questions]
+                replies = {name: self._generate(name, ids, number, on_batch=advance) for name in self.models}
+                for index, question in enumerate(questions):
+                    reply = replies["trained"][index]
+                    row: dict[str, Any] = {"prompt": question.text, "reference": question.reference}
+                    row |= {"reply": self.prompts.decode(reply.ids), "stopped": reply.stopped}
+                    if "base" in replies:
+                        row["base_reply"] = self.prompts.decode(replies["base"][index].ids)
+                    row["row"] = question.record.columns
+                    print(json.dumps(row, ensure_ascii=False, default=str), file=out, flush=True)
+                    cut += not reply.stopped
+        if cut:
+            log.warning("%d of %d replies were cut at --max-new-tokens %d.", cut, len(records), self.max_new_tokens)
+
+    def _generate(self, name: str, prompts: list[list[int]], call: int, **listeners: Any) -> list[Reply]:
+        stops = self.prompts.stop_ids(self.models[name], self.prompts.stop_ids(self.models["trained"]))
+        size, seed = self.config.evaluation.batch_size, self.config.seed + call
+        return generate(
+            self.models[name], prompts, stops, self.max_new_tokens, size, self.temperature, seed, **listeners
+        )
+
+
+def _load(model: Model) -> Any:
+    settings = model.config.model
+    return load_for_inference(model.name, settings, None if model.weights else settings.revision)
+
+
+def _typed_lines() -> Iterator[str]:
+    at_terminal = sys.stdin.isatty()
+    if at_terminal:
+        log.info("Type a message. /reset forgets the chat, Ctrl-C stops a reply, and /exit or Ctrl-D leaves.")
+    while True:
+        if at_terminal:
+            console.print("\n> ", end="", style="bold")
+        line = sys.stdin.readline()
+        if not line or line.strip() == "/exit":
+            return
+        if line.strip():
+            yield line.strip()

@@ -1,0 +1,139 @@
+"""The one shape that every row becomes, whatever file and layout it came from."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from hftrain.errors import UserError
+
+IGNORE = -100
+
+# `role` and `content` (a string). Where the row has them, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
+# Three more keys say what is not to be learnt, and never reach a template: a `weight` of 0; `off`, the start and end of
+# stretches of the content; and `prefill`, how many of its first characters the prompt gives.
+Message = dict[str, Any]
+NOT_FOR_TEMPLATES = ("weight", "off", "prefill")
+# The weight of a turn that the row itself turns off. Unlike mere context, `data.train_on=everything` skips it too.
+TURNED_OFF = False
+# What a record becomes: token ids, and whatever else its method trains on.
+Example = dict[str, Any]
+_SPEAKERS = {
+    "system": ("system", "developer"),
+    "user": ("user", "human", "prompter"),
+    "assistant": ("assistant", "gpt", "model", "bot", "ai", "chatgpt", "chatbot", "function_call", "tool_call"),
+    "tool": ("tool", "function", "observation", "ipython", "function_response", "tool_response", "tool_result"),
+}
+ROLES = {speaker: role for role, speakers in _SPEAKERS.items() for speaker in speakers}
+
+
+def is_message(value: Any) -> bool:
+    """Whether an object is a chat's turn, and not data that happens to have a `role` or a `from`."""
+    if not isinstance(value, dict):
+        return False
+    turn = {str(key).strip().lower(): item for key, item in value.items()}
+    speaker = str(turn.get("role", turn.get("from"))).strip().lower()
+    said = turn.keys() & {"content", "value", "text", "parts", "tool_calls", "function_call"}
+    return {"role", "content"} <= turn.keys() or (speaker in ROLES and bool(said))
+
+
+def is_chat(value: Any) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    # In OpenAI's Responses layout, an answer may start with a call or with reasoning, which have no role.
+    is_item = isinstance(first, dict) and any(
+        first.get("type") == kind and key in first
+        for kind, key in (("function_call", "call_id"), ("reasoning", "summary"))
+    )
+    return is_item or is_message(first)
+
+
+def for_template(turn: Message) -> Message:
+    return {key: value for key, value in turn.items() if key not in NOT_FOR_TEMPLATES} if len(turn) > 2 else turn
+
+
+class BadRow(Exception):
+    """What is wrong with a row, raised by code that does not know where the row is."""
+
+
+class RowError(UserError):
+    """A row that cannot be used. Readers yield it rather than raise it, so that the row can be skipped."""
+
+    def __init__(self, place: str, cause: object) -> None:
+        super().__init__(f"{place}: {cause}")
+
+
+# A row's place, such as "chats.jsonl, line 7", and its values.
+Row = tuple[str, dict[str, Any]]
+
+
+@dataclass(slots=True)
+class Record:
+    place: str = ""
+    messages: list[Message] | None = None
+    """A chat. It ends with the user's turn if the row has no answer, or if it has `chosen` and `rejected`."""
+    tools: list[dict[str, Any]] | None = None
+    chosen: list[Message] | None = None
+    rejected: list[Message] | None = None
+    text: str | None = None
+    text_pair: str | None = None
+    label: str | None = None
+    """As written; JSON's true and false are "true" and "false"."""
+    system: str | None = None
+    """The system prompt for a text whose label is its answer. A chat has its own among its messages."""
+    is_document: bool = False
+    """The config names the text and no label, so a label is not the text's answer."""
+    input_ids: list[int] | None = None
+    labels: list[int] | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    """The whole row as it was read. A column that an encoder reads here counts as used."""
+    parts: dict[str, str] = field(default_factory=dict)
+    """The column, field or format string that each part came from."""
+    unused: dict[str, list[Any]] = field(default_factory=dict)
+    """The values that play no part, by column or key."""
+    notes: set[str] = field(default_factory=set)
+    """What was done to the row while it was read, as keys of `reasons.REASONS`."""
+    switches: set[str] = field(default_factory=set)
+    """The keys that have turned something off."""
+    template_options: dict[str, Any] = field(default_factory=dict)
+    literal: bool = False
+    """The source has `data.literal` set."""
+    named: frozenset[str] = frozenset()
+    """The parts that `data.columns` names."""
+
+    @property
+    def has_answer(self) -> bool:
+        return bool(self.chosen) or any(turn["role"] == "assistant" for turn in self.messages or [])
+
+    def leave_parts(self, *parts: str) -> None:
+        """For an encoder to say which parts its method has no use for."""
+        for part in parts:
+            value = self.label if part == "label" else self.columns.copy().get(self.parts.get(part, ""), part)
+            if part in self.parts and value not in (None, "", [], {}):
+                self.unused.setdefault(self.parts[part], []).append(value)
+
+    def leave_all_but_words(self) -> None:
+        """For an encoder that has no chat template, and reads only each turn's content."""
+        self.leave_parts("tools", "functions", "options")
+        for turn in (self.messages or []) + (self.chosen or []) + (self.rejected or []):
+            for key in turn.keys() - {"role", "content", *NOT_FOR_TEMPLATES}:
+                self.unused.setdefault(f"a message's {key}", []).append(turn[key])
+
+    def prompt_and_reference(self) -> tuple[list[Message], str | None]:
+        """The turns before the last answer, and that answer's text. The turns are empty if the row is no chat."""
+        if self.messages is None:
+            if self.text is None or self.label is None:
+                return [], None
+            system = [{"role": "system", "content": self.system}] if self.system else []
+            text = "\n\n".join(filter(None, [self.text, self.text_pair]))
+            return [*system, {"role": "user", "content": text}], self.label
+        chat = self.messages + (self.chosen or [])
+        turns = [dict(for_template(turn)) for turn in chat]
+        if not turns or turns[-1]["role"] != "assistant":
+            return turns, None
+        answer, given = turns.pop()["content"], chat[-1].get("prefill", 0)
+        if given:
+            return [*turns, {"role": "assistant", "content": answer[:given], "prefill": given}], answer[given:] or None
+        return turns, answer
+
+    def characters(self) -> int:
+        """A rough size, by which batches are bounded."""
+        turns = (self.messages or []) + (self.chosen or []) + (self.rejected or [])
+        return len(self.text or self.input_ids or "") + sum(len(turn["content"]) for turn in turns)

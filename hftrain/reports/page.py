@@ -1,0 +1,133 @@
+"""One self-contained HTML page about one run, or about several side by side."""
+
+import json
+import os.path
+from dataclasses import dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from hftrain.config.identity import flatten
+from hftrain.console import log
+from hftrain.reports.chart import line_chart
+from hftrain.rows.reasons import count_lines
+from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
+from hftrain.runs.quality import EVALUATION, quality_scores
+from hftrain.runs.secrets import redact
+
+_TRAINING_CURVES = {
+    "loss": "Training loss",
+    "eval_loss": "Held-out loss",
+    "learning_rate": "Learning rate",
+    "tokens_per_second": "Tokens per second",
+    "grad_norm": "Gradient norm",
+    "reward": "Reward",
+}
+_MAIN_SETTINGS = ("model.name", "method.name", "peft.name", "train_batch_size", "args.learning_rate")
+# Left out even where runs differ: hooks and trackers often hold private addresses.
+_UNSHOWN_SETTINGS = ("output_dir", "hooks.", "tracking.", "slurm.")
+
+
+@dataclass
+class RunView:
+    name: str
+    state: dict[str, Any]
+    settings: dict[str, Any]
+    rows: list[dict[str, Any]]
+    evaluation: dict[str, Any]
+
+    @property
+    def restarts(self) -> list[int]:
+        return [start["step"] for start in self.state.get("starts", [])[1:]]
+
+    @property
+    def scored_step(self) -> int:
+        """The step of the final weights or, until there are some, of the last evaluation."""
+        if final := self.state.get("final_checkpoint"):
+            return int(final.rpartition("-")[2])
+        return max((row["step"] for row in self.rows if quality_scores(row)), default=0)
+
+    def curve(self, key: str) -> list[tuple[float, float]]:
+        return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
+
+    def before_and_after(self) -> tuple[dict[str, float], dict[str, float]]:
+        if self.evaluation:
+            return quality_scores(self.evaluation.get("base") or {}), quality_scores(self.evaluation)
+        return self._logged_at(0), self._logged_at(self.scored_step) if self.scored_step else {}
+
+    def _logged_at(self, step: int) -> dict[str, float]:
+        return {name: value for row in self.rows if row["step"] == step for name, value in quality_scores(row).items()}
+
+
+def render_report(folders: list[Path]) -> str:
+    paths = [folder.resolve() for folder in folders]
+    parent = os.path.commonpath([path.parent for path in paths])
+    runs = [_read(path, str(path.relative_to(parent))) for path in paths]
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters |= {"number": _number, "clip": _clip, "duration": _duration}
+    template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8"))
+    scores = [run.before_and_after() for run in runs]
+    page = template.render(
+        runs=runs,
+        settings=_settings(runs),
+        scores=scores,
+        metrics=list({name: None for before, after in scores for name in before | after}),
+        charts=_charts(runs),
+        count_lines=count_lines,
+    )
+    return page.encode("utf-8", errors="replace").decode()  # JSON can hold lone surrogates; UTF-8 cannot.
+
+
+def _read(folder: Path, name: str) -> RunView:
+    state, evaluation = read_state(folder), {}
+    if state.get("status") == "running" and not is_live(folder):
+        state["status"] = "killed"
+    try:
+        evaluation = dict(json.loads((folder / EVALUATION).read_bytes()))
+    except FileNotFoundError:
+        log.info("For sample replies and the worst examples of %s, run 'hftrain evaluate' on it first.", name)
+    except (ValueError, TypeError):
+        log.warning("%s is damaged, so it is left out. 'hftrain evaluate' writes it again.", folder / EVALUATION)
+    rows = read_metrics(folder)
+    for before, row in pairwise(row for row in rows if "num_tokens" in row):  # TRL logs only the running total.
+        if (seconds := row["elapsed"] - before["elapsed"]) > 0:
+            row.setdefault("tokens_per_second", (row["num_tokens"] - before["num_tokens"]) / seconds)
+    return RunView(name, state, flatten(redact(read_config(folder))), rows, evaluation)
+
+
+def _settings(runs: list[RunView]) -> list[str]:
+    """The main keys, and those in which the runs differ."""
+    keys = {key: None for run in runs for key in run.settings if not key.startswith(_UNSHOWN_SETTINGS)}
+    differing = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
+    return list(dict.fromkeys([*_MAIN_SETTINGS, *differing]))
+
+
+def _charts(runs: list[RunView]) -> list[str]:
+    others = {name: name for run in runs for row in run.rows for name in quality_scores(row)}
+    first = {key: _TRAINING_CURVES[key] for key in ("loss", "eval_loss")}
+    marks = sorted({step for run in runs for step in run.restarts})
+    charts = []
+    for key, title in (first | others | _TRAINING_CURVES).items():
+        series = {run.name: run.curve(key) for run in runs}
+        if any(series.values()):
+            charts.append(line_chart(series, title, marks))
+    return charts
+
+
+def _number(value: Any) -> str:
+    if not isinstance(value, int | float):
+        return "–"
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+
+
+def _duration(seconds: float | None) -> str:
+    minutes, rest = divmod(round(seconds or 0), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{rest:02}"
+
+
+def _clip(value: Any, length: int = 2000) -> str:
+    """Both ends of a long text, since a prompt's question and a reply's result come last."""
+    text = "–" if value is None else str(value)
+    return text if len(text) <= length else f"{text[: length // 2]} … {text[-length // 2 :]}"

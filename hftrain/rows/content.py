@@ -1,0 +1,199 @@
+"""The content of one turn: plain text, a list of parts as the services write them, or data to be written as JSON."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from hftrain.records import ROLES, BadRow, Message, is_message
+from hftrain.rows.cells import as_text, snake_name, yes_or_no
+from hftrain.rows.reading import Keys, Reading
+from hftrain.rows.tools import to_call
+
+_MEDIA = (
+    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "output_audio", "video", "video_url"),
+    *("document", "file", "input_file", "inline_data", "file_data"),
+)
+# A part's kind is its `type`, or in Bedrock's and Gemini's layouts its key.
+_KINDS = {
+    **dict.fromkeys(("tool_use", "function_call", "tool_call"), "call"),
+    **dict.fromkeys(("tool_result", "function_response"), "result"),
+    **dict.fromkeys(("thinking", "reasoning", "reasoning_content", "reasoning_text", "summary_text"), "reasoning"),
+    **dict.fromkeys(_MEDIA, "media"),
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
+    **dict.fromkeys(("cache_point", "redacted_thinking"), "no text"),
+}
+SWITCHES = (
+    *("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "trainable"),
+    *("train_on", "train_on_turn", "learn", "compute_loss", "calculate_loss", "train_weight", "sample_weight"),
+)
+_BESIDE_A_PART = {*SWITCHES, "masked", "thought", "thought_signature", "cache_control", "video_metadata"}
+_MARKS_OF_ALTERNATIVES = {"answer_start", "answer_starts", "aliases", "normalized_aliases"}
+
+
+@dataclass
+class Content:
+    text: str = ""
+    reasoning: str = ""
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    off: list[tuple[int, int]] = field(default_factory=list)
+    """The stretches of `text` that the row turns off."""
+
+
+class Ambiguous(BadRow):
+    """A list or object that may or may not be meant as JSON. `remedy` is how to say that it is not."""
+
+    def __init__(self, path: str, what: str, remedy: str) -> None:
+        super().__init__(f"'{path}' {what}. {remedy} (or, to train on its JSON text, set data.literal=true).")
+
+
+def is_turned_off(keys: Keys) -> bool:
+    """Whether a turn or a part has a loss weight of zero, in any of its usual spellings."""
+    off = False
+    for name in filter(keys.__contains__, (*SWITCHES, "masked")):
+        path, value = keys.take_named(name)
+        if (switch := yes_or_no(value)) is None:
+            raise BadRow(
+                f"its {name} is {value!r:.40}. A weight is 1 (learn this answer) or 0 (context only). To train "
+                f"without it, set data.ignore={path}."
+            )
+        if switch == (name == "masked"):
+            keys.reading.switches.add(path)
+            off = True
+    return off
+
+
+def is_part(value: Any) -> bool:
+    """Whether an object is a content part, and not data that happens to have a `text` or a `type`."""
+    if not isinstance(value, dict):
+        return False
+    names = {snake_name(key) for key, item in value.items() if item is not None}
+    if "type" not in names:
+        return len(names - _BESIDE_A_PART) == 1 and names - _BESIDE_A_PART <= _KINDS.keys()
+    kind = _KINDS.get(name := snake_name(str(value.get("type"))))
+    wanted = {"text": {"text", "content", name}, "reasoning": {"text", name}, "call": {"name", "function"}}
+    return kind is not None and not names.isdisjoint(wanted.get(kind, names))
+
+
+def read_parts(parts: list[Any], path: str, reading: Reading) -> Content:
+    content = Content()
+    pieces: list[str] = []
+    length = 0
+    for part in parts:
+        with Keys({"text": part} if isinstance(part, str) else _object(part), path, reading) as keys:
+            text, off = _read_part(keys, content), is_turned_off(keys)
+        if off and not text:
+            raise BadRow("only a text part can be turned off by itself. Give the whole message a weight of 0.")
+        if off:
+            content.off.append((length, length + len(text)))
+        pieces.append(text)
+        length += len(text)
+    content.text = "".join(pieces)
+    return content
+
+
+def _object(part: Any) -> dict[str, Any]:
+    if not isinstance(part, dict):
+        raise BadRow(f'{part!r:.40} is not a content part, such as {{"type": "text", "text": "Hi"}}.')
+    return part
+
+
+def _read_part(keys: Keys, content: Content) -> str:
+    """Adds the part's reasoning, call or result to the content, and returns its text."""
+    typed = "type" in keys
+    name = snake_name(str(keys.take("type"))) if typed else next(filter(keys.__contains__, _KINDS), "unknown")
+    kind = "reasoning" if yes_or_no(keys.take("thought")) else _KINDS.get(name)
+    if kind is None:
+        raise BadRow(
+            f"it has a part of unknown type '{name}'. If the content is data, not parts, set data.literal=true."
+        )
+    if kind == "media":
+        raise BadRow(f"it has a part of type '{name}'. hftrain trains on text only.")
+    if not typed:
+        keys.reading.notes.add("untyped_parts")
+    if kind == "text":
+        return as_text(keys.take(name, "text", "content")) or ""
+    if kind == "reasoning":
+        content.reasoning += reasoning_text(*keys.take_named(name, "text"), keys.reading)
+    elif kind in ("call", "result"):
+        path, inner = (keys.path, keys.take_rest()) if typed else keys.take_named(name)
+        if kind == "call":
+            content.calls.append(to_call(inner, path, keys.reading))
+        else:
+            content.results.append(read_result(_object(inner), path, keys.reading))
+    return ""
+
+
+def reasoning_text(path: str, value: Any, reading: Reading) -> str:
+    if isinstance(value, dict):  # Bedrock nests it twice.
+        with Keys(value, path, reading) as keys:
+            return reasoning_text(*keys.take_named("reasoning_text", "text"), reading)
+    if isinstance(value, list):
+        content = read_parts(value, path, reading)
+        return content.reasoning + content.text
+    return as_text(value) or ""
+
+
+def read_result(result: dict[str, Any], path: str, reading: Reading) -> Message:
+    with Keys(result, path, reading) as keys:
+        keys.take("type")
+        names = {"name": keys.take("name"), "tool_call_id": keys.take("tool_use_id", "tool_call_id", "call_id", "id")}
+        text = result_text(*keys.take_named("content", "response", "output"), reading)
+    # A name of None is filled in from the call, once the whole chat has been read.
+    return {"role": "tool", "content": text, "name": None} | {key: str(value) for key, value in names.items() if value}
+
+
+def result_text(path: str, value: Any, reading: Reading) -> str:
+    """What a tool returned. Anything but content parts is its data, and is written as JSON."""
+    if not isinstance(value, list) or not value:
+        return as_text(value) or ""
+    parts = [{"text": as_text(item["json"])} if _only(item, "json") else item for item in value]
+    return read_parts(parts, path, reading).text if all(map(is_part, parts)) else as_text(value) or ""
+
+
+def read_content(value: Any, path: str, reading: Reading) -> Content:
+    """The content of a message, where a list of parts is what one expects."""
+    if not isinstance(value, dict | list):
+        return Content(as_text(value) or "")
+    items = value if isinstance(value, list) else [value]
+    typed = bool(items) and all(isinstance(item, dict) and "type" in item for item in items)
+    if reading.literal:
+        return read_parts(items, path, reading) if typed and any(map(is_part, items)) else Content(as_text(value) or "")
+    if isinstance(value, dict) and isinstance(value.get("parts"), list) and value.keys() <= {"parts", "content_type"}:
+        return read_parts(value["parts"], f"{path}.parts", reading)
+    if (typed and isinstance(value, list)) or (any(map(is_part, items)) and (typed or isinstance(value, list))):
+        return read_parts(items, path, reading)
+    if _only(value, "text") or is_plain_list(value) or holds_a_turn(value):
+        raise Ambiguous(path, "is neither text nor content parts", "If it is the message's words, make it a string")
+    reading.notes.add("written_as_json")
+    return Content(as_text(value) or "")
+
+
+def is_plain_list(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and not any(isinstance(item, dict | list) for item in value)
+
+
+def is_alternatives(value: Any) -> bool:
+    """The accepted answers of a question, as SQuAD and TriviaQA keep them."""
+    first = value[0] if isinstance(value, list) and value else value
+    return isinstance(first, dict) and not _MARKS_OF_ALTERNATIVES.isdisjoint(map(snake_name, first))
+
+
+def holds_a_turn(value: Any) -> bool:
+    """Whether a chat's message or a typed text part is somewhere inside."""
+    return any(
+        (is_message(item) and str(item.get("role", item.get("from"))).lower() in ROLES)
+        or (item.get("type") in ("text", "output_text") and item.keys() == {"type", "text"})
+        for item in _objects(value)
+    )
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _objects(item)
+
+
+def _only(value: Any, key: str) -> bool:
+    return isinstance(value, dict) and value.keys() == {key}

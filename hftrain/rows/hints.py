@@ -1,0 +1,125 @@
+"""Suggest values for `data.columns`. A suggestion will be pasted, so a guess is made only where it is safe."""
+
+import re
+import shlex
+from typing import Any
+
+from hftrain.records import is_chat
+from hftrain.rows.cells import is_empty, plain_name, structure_in
+from hftrain.rows.columns import ALIASES, ID, LONE_LABELS
+from hftrain.rows.content import is_plain_list
+from hftrain.rows.fields import is_format, leaves, path_of, paths
+from hftrain.rows.media import is_media
+
+# Columns without which a prompt is usually incomplete.
+_PROMPT_DETAILS = {"input", "context", "passage", "choices", "options", "documents", "instructions"}
+_USUAL_NAMES = {
+    "prompt": (*ALIASES["prompt"], "q", "ask", "task", "request", "message", "source_text", "src"),
+    "completion": (*ALIASES["completion"], "answers", "ground_truth", "reply", "summary", "translation", "tgt"),
+    "chosen": (*ALIASES["chosen"], "good", "better", "preferred", "accepted", "good_answer", "winner"),
+    "rejected": (*ALIASES["rejected"], "bad", "worse", "dispreferred", "bad_answer", "loser"),
+    "text": (*ALIASES["text"], "body", "review", "message", "comment", "tweet", "utterance"),
+    "label": (*ALIASES["label"], *LONE_LABELS, "labels", "topic"),
+}
+_WORDS_OF_AN_OBJECT = ("text", "value", "content")
+_PLACEHOLDER = "COLUMN"
+
+
+def column_hint(row: dict[str, Any], needs: tuple[str, ...], known: dict[str, str] | None = None) -> str:
+    """The columns that a row has, and overrides that give the parts it needs. `known` has those that are settled."""
+    row = {name: structure_in(value) or value for name, value in row.items()}
+    fields = dict(list(leaves(row).items())[:30])
+    usual = {name for names in ALIASES.values() for name in names}
+    if missing := [name for name in row if row[name] is None and plain_name(name) in usual]:
+        return f"Its '{missing[0]}' is null."
+    listing = f"The columns are: {', '.join(name[:40] for name in fields)}."
+    if media := [name for name, value in row.items() if is_media(name, value)]:
+        return f"{listing} '{media[0]}' holds a picture or a sound, and hftrain trains on text only."
+    chats = [name for name, value in fields.items() if is_chat(value) and len(value) > 1]
+    if len(chats) == 1 and "completion" in needs and not known:
+        return f"{listing} Say which is the chat, as in {override('messages', chats[0])}"
+    mapping = _guess(row, fields, needs, {part: spec for part, spec in (known or {}).items() if part in needs})
+    overrides = " ".join(override(part, spec) for part, spec in mapping.items())
+    others = " (or data.columns.messages=, or data.columns.text=)" if needs == ("prompt", "completion") else ""
+    return f"{listing} Say which is which, as in {overrides}{others}"
+
+
+def override(part: str, spec: str) -> str:
+    return shlex.quote(f"data.columns.{part}={spec}")
+
+
+def with_details(prompt: str, details: list[str]) -> str:
+    """The format string that puts more columns after the prompt."""
+    specs = (spec if is_format(spec) else f"{{{spec}}}" for spec in (prompt, *details))
+    return r"\n\n".join(specs) if details else prompt
+
+
+def missing_details(row: dict[str, Any], used: list[str]) -> list[str]:
+    """The fields that probably belong in the prompt, and that none of these columns or format strings reads."""
+    taken = paths(used, row)
+    return [
+        name
+        for name in leaves(row)
+        if _PROMPT_DETAILS & set(path_of(name))
+        if not any(path_of(name)[: len(path)] == path for path in taken)
+    ]
+
+
+def words_inside(path: str, value: Any) -> str:
+    """The field that most likely holds the words of a list or object, such as `answers.text.0`."""
+    fields = leaves(value, path)
+    name = next((name for name in fields if path_of(name)[-1] in _WORDS_OF_AN_OBJECT), None)
+    if isinstance(value, str) and "array([" in value:  # What pandas writes for NumPy's lists cannot be read back.
+        return _PLACEHOLDER
+    name = name or (next(iter(fields)) if len(fields) == 1 else f"{path}.FIELD")
+    return f"{name}.0" if is_plain_list(fields.get(name)) else name
+
+
+def _guess(
+    row: dict[str, Any], fields: dict[str, Any], needs: tuple[str, ...], known: dict[str, str]
+) -> dict[str, str]:
+    mapping = dict(known)
+
+    def unclaimed() -> list[str]:
+        taken = {path[0] for path in paths(mapping.values(), row)} if mapping else set()
+        return [name for name in row if plain_name(name) not in taken and not ID.fullmatch(plain_name(name))]
+
+    for part in needs:
+        if part not in mapping and (found := _by_name(part, row, fields, list(mapping.values()))):
+            mapping[part] = found
+    wanted = [part for part in needs if part not in mapping]
+    spare = [name for name in unclaimed() if not _PROMPT_DETAILS & set(path_of(name))]
+    words = {name: len(str(row[name]).split()) for name in spare}
+    if wanted == ["prompt", "completion"] and len(spare) == 2:  # A table of two columns reads from left to right.
+        mapping |= {part: _field(part, name, row[name]) for part, name in zip(wanted, spare, strict=True)}
+    elif {*wanted} <= {"text", "label"} and len(spare) == len(wanted) and "text" in needs:
+        kinds = {"text" if count > 2 else "label": name for name, count in words.items()}
+        mapping |= kinds if kinds.keys() == {*wanted} else {}
+    if "prompt" in mapping:
+        mapping["prompt"] = with_details(mapping["prompt"], missing_details(row, list(mapping.values())))
+    return {part: mapping.get(part, _PLACEHOLDER) for part in needs}
+
+
+def _field(part: str, column: str, value: Any) -> str:
+    """The column itself, or the words inside it. A list of labels must not lose all but its first."""
+    is_whole = part == "label" or is_chat(value) or (field := words_inside(column, value)).endswith(".FIELD")
+    return column if is_whole else field
+
+
+def _by_name(part: str, row: dict[str, Any], fields: dict[str, Any], taken: list[str]) -> str | None:
+    columns = [
+        name for name in row if name not in taken and not is_empty(row[name]) and not ID.fullmatch(plain_name(name))
+    ]
+    for usual in _USUAL_NAMES[part]:
+        if column := next((name for name in columns if plain_name(name) == usual), None):
+            return _field(part, column, row[column])
+    alike = [
+        name
+        for name in columns
+        if re.sub(r"^(the|user|gold)_|_(text|body|str)$", "", plain_name(name)) in _USUAL_NAMES[part]
+    ]
+    if len(alike) == 1:
+        return _field(part, alike[0], row[alike[0]])
+    nested = [name for name, value in fields.items() if name not in taken and isinstance(value, str | int | float)]
+    nested = [name for name in nested if path_of(name)[-1] in _USUAL_NAMES[part]]
+    return nested[0] if len(nested) == 1 else None

@@ -1,0 +1,131 @@
+"""Turn a row into a Record, and keep account of whatever in it plays no part."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from hftrain.config.data import Columns, ReadOptions
+from hftrain.records import IGNORE, BadRow, Message, Record
+from hftrain.rows.cells import as_text, from_json_cell, plain_name
+from hftrain.rows.chats import read_chat, with_system
+from hftrain.rows.columns import ALIASES, find_parts, looked_into
+from hftrain.rows.fields import Getter, Path, getter, inside, named_fields, paths, remainder
+from hftrain.rows.hints import column_hint
+from hftrain.rows.messages import chat_in
+from hftrain.rows.purpose import CHATS, Purpose
+from hftrain.rows.reading import Reading, key_name
+from hftrain.rows.row_parts import RowParts
+from hftrain.rows.tools import to_tools
+from hftrain.rows.transcripts import read_transcript
+
+
+def known_names(columns: Columns) -> set[str]:
+    """The names that mark a table's header."""
+    chosen = [field for _, spec in columns if spec for field in named_fields(spec)]
+    return {plain_name(name) for names in (*ALIASES.values(), chosen) for name in names}
+
+
+@dataclass
+class _Plan:
+    """How to read the rows that have one set of columns."""
+
+    specs: dict[str, str]
+    getters: dict[str, Getter]
+    others: dict[str, set[Path]]
+    """The columns that are not read whole, each with the paths inside it that are read."""
+
+
+class Shaper:
+    """Turns the rows of one source into records. Rows with the same columns are recognised once."""
+
+    def __init__(self, options: ReadOptions, purpose: Purpose = CHATS) -> None:
+        self._named = {part: spec for part, spec in options.columns if spec}
+        self._options, self._purpose = options, purpose
+        self._ignored = frozenset(map(key_name, options.ignore))
+        self._plans: dict[tuple[object, ...], _Plan] = {}
+
+    def record(self, place: str, row: dict[str, Any], is_document: bool = False, in_table: bool = False) -> Record:
+        """`is_document` says that the row is a text file's content."""
+        lacks_answer = self._purpose.answer_is_a_reference and row.get("answer") == "" and "solution" in row
+        filled = row | {"answer": None} if lacks_answer else row
+        key = (*row, *[value is None for value in filled.values()], *looked_into(row))
+        plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(filled))
+        reading = Reading(self._options.literal, self._ignored, in_table)
+        for column, used in plan.others.items():
+            for path, value in remainder(column, row[column], used):
+                reading.leave(path, value)
+        values = {part: get(row) for part, get in plan.getters.items()}
+        parts = RowParts(values, plan.specs, self._named, reading, self._purpose)
+        record = Record(place, label=as_text(values.get("label")), columns=row, parts=plan.specs)
+        record.unused, record.notes, record.switches = reading.unused, reading.notes, reading.switches
+        record.literal, record.named = reading.literal, frozenset(self._named)
+        if "input_ids" in values:
+            record.input_ids, record.labels = _tokens(values)
+        elif "text" not in values:
+            self._fill_chat(record, parts, read_chat(parts, record))
+        elif not is_document and (chat := self._chat_in_text(parts)):
+            parts.leave("text_pair")
+            record.parts = {"messages" if part == "text" else part: spec for part, spec in plan.specs.items()}
+            self._fill_chat(record, parts, chat)
+        else:
+            record.text, record.text_pair = parts.text("text") or "", parts.text("text_pair")
+            record.label = (record.label or "") if "label" in values else None
+            record.system = parts.text("system") or self._options.system
+            record.is_document = "text" in self._named and "label" not in self._named
+        return record
+
+    def _plan(self, row: dict[str, Any]) -> _Plan:
+        wanted = {name: value for name, value in row.items() if key_name(name) not in self._ignored}
+        specs = find_parts(wanted, self._named, self._purpose)
+        if specs is None:
+            raise BadRow(f"it is not evident what to train on. {column_hint(wanted, self._purpose.needs, self._named)}")
+        used = paths(specs.values(), row)
+        # Of `Text` and `text`, only the one that is read counts as used.
+        twins = {
+            name
+            for name in row
+            if name not in specs.values() and plain_name(name) in map(plain_name, row.keys() & specs.values())
+        }
+        others = {name: set() if name in twins else inside(used, plain_name(name)) for name in row}
+        getters = {part: getter(part, spec, row) for part, spec in specs.items()}
+        return _Plan(specs, getters, {name: within for name, within in others.items() if () not in within})
+
+    def _chat_in_text(self, parts: RowParts) -> list[Message] | None:
+        value, reading = parts.values["text"], parts.reading
+        if reading.literal or "text" in self._named or not self._purpose.text_may_be_a_dialogue:
+            return None
+        is_unlabelled_text = isinstance(value, str) and "label" not in parts.values
+        return chat_in(value, parts.specs["text"], reading) or (
+            read_transcript(value, reading) if is_unlabelled_text else None
+        )
+
+    def _fill_chat(self, record: Record, parts: RowParts, messages: list[Message]) -> None:
+        record.messages = with_system(parts, messages, self._options.system)
+        listed = [part for part in ("tools", "functions") if part in parts.values]
+        record.tools = [
+            t for part in listed for t in to_tools(parts.values[part], parts.specs[part], parts.reading)
+        ] or None
+        options = from_json_cell(parts.values.get("options"), "chat_template_kwargs") or {}
+        if not isinstance(options, dict):
+            raise BadRow('chat_template_kwargs must be an object, such as {"enable_thinking": false}.')
+        for name, value in options.items():
+            if parts.reading.ignores(path := f"{parts.specs['options']}.{name}"):
+                parts.reading.leave(path, value)
+            elif value is not None:
+                record.template_options[name] = value
+
+
+def _tokens(values: dict[str, Any]) -> tuple[list[int], list[int]]:
+    lists = {part: from_json_cell(value, part) for part, value in values.items() if part != "label"}
+    ids = lists["input_ids"]
+    for part, numbers in lists.items():
+        if not isinstance(numbers, list) or not all(isinstance(n, int) and abs(n) < 2**31 for n in numbers):
+            raise BadRow(f"{part} must be a list of whole numbers.")
+        if len(numbers) != len(ids):
+            raise BadRow(f"{part} has {len(numbers)} items, but input_ids has {len(ids)}.")
+    ids, labels = [int(token) for token in ids], [int(label) for label in lists.get("labels", ids)]
+    if min(ids, default=0) < 0 or any(label < 0 and label != IGNORE for label in labels):
+        raise BadRow(f"a token id is negative. Only labels may be, and only {IGNORE}.")
+    if "mask" in lists:
+        labels = [label if keep else IGNORE for label, keep in zip(labels, lists["mask"], strict=True)]
+    real = [index for index, keep in enumerate(lists.get("attention_mask", [1] * len(ids))) if keep]
+    return [ids[index] for index in real], [labels[index] for index in real]
