@@ -12,7 +12,7 @@ import hftrain.run
 from hftrain import Interrupted, UserError
 from hftrain.runs import checkpoints, ranks
 from hftrain.runs.folder import read_metrics, read_state
-from hftrain.runs.record import Record
+from hftrain.runs.record import RunState
 from hftrain.runs.stop import Stop
 from tests import processes
 from tests.runs.helpers import at, hook, same_weights, saved_steps, weights
@@ -134,7 +134,7 @@ def test_zero3_saves_on_sigterm_and_only_its_weights_move_to_one_process(job, tr
 def test_another_ranks_failure_is_the_recorded_cause(tmp_path, monkeypatch):
     for rank, error in (("1", UserError("bad row")), ("0", RuntimeError("Connection closed by peer"))):
         monkeypatch.setenv("RANK", rank)
-        with pytest.raises(type(error)), Record(tmp_path, {"format_version": 1}).outcome(Stop()):
+        with pytest.raises(type(error)), RunState(tmp_path, {"format_version": 1}).outcome(Stop()):
             raise error
     state = read_state(tmp_path)
     assert (state["status"], state["exit_code"], state["error"]) == ("failed", 2, "UserError: bad row")
