@@ -16,7 +16,7 @@ from hftrain.console import log
 from hftrain.errors import HftrainError, UserError
 from hftrain.publish import harness
 from hftrain.result import RunResult
-from hftrain.runs.checkpoints import list_checkpoints, newest_whole, read_seal, remove, step_of, why_broken
+from hftrain.runs.checkpoints import list_checkpoints, newest_whole, read_manifest, remove, step_of, why_broken
 from hftrain.runs.folder import read_state
 
 
@@ -53,7 +53,8 @@ def delete_checkpoints(result: RunResult) -> None:
     every = result.config.get("checkpoints", {}).get("keep_every")
     for checkpoint in list_checkpoints(result.output_dir):
         for_good = every and step_of(checkpoint) % every == 0
-        if not (checkpoint.name in kept or for_good or read_seal(checkpoint).get("adopted") or why_broken(checkpoint)):
+        adopted = read_manifest(checkpoint).get("adopted")
+        if not (checkpoint.name in kept or for_good or adopted or why_broken(checkpoint)):
             log.info("Deleting %s", checkpoint)
             remove(checkpoint)
 

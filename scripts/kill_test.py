@@ -147,7 +147,7 @@ def phase_of(folder: Path, before: dict[str, Any]) -> str | None:
         return "export"
     if len(state["starts"]) == len(before["starts"]):
         return "start-up"
-    saving = any(not (path / checkpoints.SEAL).exists() for path in checkpoints.list_checkpoints(folder))
+    saving = any(not (path / checkpoints.MANIFEST).exists() for path in checkpoints.list_checkpoints(folder))
     return "save" if saving else "step"
 
 
@@ -190,10 +190,10 @@ def damage(folder: Path, rng: random.Random) -> str | None:
     if rng.random() < 0.2:
         flip_bit(folder / METRICS, rng)
         return METRICS
-    seal = (whole[-1] / checkpoints.SEAL).read_bytes()
+    manifest = (whole[-1] / checkpoints.MANIFEST).read_bytes()
     flip_bit(path := rng.choice(sorted(path for path in whole[-1].rglob("*") if path.is_file())), rng)
     with contextlib.suppress(ValueError):
-        if path.name == checkpoints.SEAL and json.loads(path.read_bytes()) == json.loads(seal):
+        if path.name == checkpoints.MANIFEST and json.loads(path.read_bytes()) == json.loads(manifest):
             return None  # Such as 1e-3 to 1E-3.
     return "a checkpoint"
 

@@ -92,7 +92,7 @@ class StepTrainer(Traits, Trainer):
         config, args = self.run_config, self.args
         if not has_length(self.train_dataset):
             stream = StreamLoader(self.train_dataset, config.train_batch_size)
-            self.callback_handler.callbacks.insert(0, stream)  # Its file must be there before the checkpoint is sealed.
+            self.callback_handler.callbacks.insert(0, stream)  # Its file must be saved before the manifest is.
             return stream
         plan = StepPlan(
             self.train_dataset, config.train_batch_size, config.seed, config.data.shuffle, args.dataloader_drop_last

@@ -75,14 +75,14 @@ def defaults_version(config: Config) -> int:
         *([config.resume_from] if config.resume_from and config.resume_mode != "weights" else []),
     ]
     for folder in folders:
-        for saved in _saved_facts(Path(folder).expanduser()):
+        for saved in _saved_records(Path(folder).expanduser()):
             if (version := saved.get("defaults", 1)) in range(1, len(history()) + 1):
                 return version
     return len(history())
 
 
-def _saved_facts(folder: Path) -> Iterator[Tree]:
-    """run.json once the run has saved, then its checkpoints' seals. Damage is for `hftrain.runs` to report."""
+def _saved_records(folder: Path) -> Iterator[Tree]:
+    """run.json once the run has saved, then its checkpoints' manifests. Damage is for `hftrain.runs` to report."""
     for path in (folder / "run.json", folder / "complete.json", *folder.glob("checkpoint-*/complete.json")):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             if (saved := json.loads(path.read_bytes())).get("checkpoint_step") or saved.get("settings"):

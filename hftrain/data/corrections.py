@@ -13,7 +13,7 @@ from hftrain.data.prepared import PreparedData
 from hftrain.errors import UserError
 from hftrain.rows.reasons import count_lines
 from hftrain.runs.changes import CONTENT, check_settings
-from hftrain.runs.checkpoints import list_checkpoints, read_seal
+from hftrain.runs.checkpoints import list_checkpoints, read_manifest
 from hftrain.runs.folder import is_run, read_state
 
 _EARLIER = "An earlier release of hftrain started the run in {folder}, and this one reads data more exactly."
@@ -40,8 +40,8 @@ def explaining_refusals(config: Config) -> Iterator[None]:
 def check_reading(config: Config, data: PreparedData) -> None:
     """Refuse to go on with other examples than the run's own, and say what differs."""
     folder, state = Path(config.output_dir), _saved_state(config)
-    seals = [state.get("trained") or {}, *map(read_seal, reversed(list_checkpoints(folder)))]
-    settings = next((seal["settings"] for seal in seals if "settings" in seal), None)
+    manifests = [state.get("trained") or {}, *map(read_manifest, reversed(list_checkpoints(folder)))]
+    settings = next((manifest["settings"] for manifest in manifests if "settings" in manifest), None)
     if not (settings and "sources" in state.get("data", {}) and "sources" in data.summary):
         return
     was, now, is_earlier = state["data"], data.summary, "defaults" not in state

@@ -33,7 +33,7 @@ def find_weights(path: Path) -> Path:
     if not (matching(path, WEIGHT_FILES) or (path / "latest").is_file()):
         problem = "holds no weights" if path.is_dir() else "is not a folder"
         raise UserError(f"{path} {problem}. Give a run's output_dir, or one of its checkpoint folders.")
-    if (path / checkpoints.SEAL).is_file() and (damage := checkpoints.why_broken(path)):
+    if (path / checkpoints.MANIFEST).is_file() and (damage := checkpoints.why_broken(path)):
         raise UserError(f"{path} is damaged: {damage}. Export another checkpoint.")
     return path
 

@@ -34,14 +34,14 @@ def basis_of_scores(trainer: Trainer, config: Config, eval_fingerprint: str | No
 
 def scores_continue(start: Start, trainer: Trainer, basis: str, settings: dict[str, Any]) -> bool:
     """Whether this start's scores can be compared with those before its checkpoint."""
-    facts = start.facts
-    if "settings" not in facts:  # A new run, or a plain Trainer's, whose evaluation is unknown.
+    manifest = start.manifest
+    if "settings" not in manifest:  # A new run, or a plain Trainer's, whose evaluation is unknown.
         return False
-    if start.held_out == "changed" or (start.settings_changed and changes_scores(facts["settings"], settings)):
+    if start.held_out == "changed" or (start.settings_changed and changes_scores(manifest["settings"], settings)):
         return False
-    if "basis" in facts:
-        return facts["basis"] == basis
-    best, sample = facts.get("best"), _format_1_basis(trainer)
+    if "basis" in manifest:
+        return manifest["basis"] == basis
+    best, sample = manifest.get("best"), _format_1_basis(trainer)
     return not best or (best["metric"], best.get("basis", sample)) == (watched_metric(trainer.args), sample)
 
 

@@ -24,14 +24,14 @@ def changes_scores(old: dict[str, Any], new: dict[str, Any]) -> bool:
     )
 
 
-def whole_best(folder: Path, checkpoint: Path, facts: dict[str, Any]) -> dict[str, Any] | None:
+def whole_best(folder: Path, checkpoint: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
     """The best as of a checkpoint, as the run in `folder` names it. If it is lost, the next best takes its place."""
-    if not (best := facts.get("best")):
+    if not (best := manifest.get("best")):
         return None
     path = checkpoint.parent / best["checkpoint"]
     if path != checkpoint and (problem := checkpoints.why_broken(path) if path.exists() else "it is gone"):
         moved = f" Moved it to {checkpoints.set_aside(path).name}." if path.exists() and path.parent == folder else ""
-        best = _best_of_the_rest(checkpoint.parent, facts)
+        best = _best_of_the_rest(checkpoint.parent, manifest)
         instead = f"The best of the others is {best['checkpoint']}" if best else "The search starts again"
         log.warning("The best checkpoint so far, %s, cannot be used: %s.%s %s.", path, problem, moved, instead)
     if best and checkpoint.parent != folder:
@@ -39,11 +39,11 @@ def whole_best(folder: Path, checkpoint: Path, facts: dict[str, Any]) -> dict[st
     return best
 
 
-def _best_of_the_rest(folder: Path, facts: dict[str, Any]) -> dict[str, Any] | None:
+def _best_of_the_rest(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
     scored = []
     for path in checkpoints.list_checkpoints(folder):
-        seal = checkpoints.read_seal(path)
-        if seal.get("score") and facts.get("scores_since", 0) < seal["step"] <= facts["step"]:
+        seal = checkpoints.read_manifest(path)
+        if seal.get("score") and manifest.get("scores_since", 0) < seal["step"] <= manifest["step"]:
             scored.append((path, seal["score"]))
     scored.sort(key=lambda entry: entry[1]["value"] * (-1 if entry[1]["greater_is_better"] else 1))
     return next((score for path, score in scored if not checkpoints.why_broken(path)), None)

@@ -14,7 +14,7 @@ from hftrain.console import log
 from hftrain.runs import checksums, unchecked
 from hftrain.runs.folder import FORMAT_VERSION, check_format, is_run, sync, write_json
 
-SEAL = "complete.json"
+MANIFEST = "complete.json"
 _TRASH = ".deleting"
 _READERS = 8
 # The checkpoints that this process has sealed or read through, with their files' times then. Only `prune` relies on it.
@@ -44,40 +44,42 @@ def sync_files(checkpoint: Path) -> None:
         sync(path)
 
 
-def seal(checkpoint: Path, facts: dict[str, Any]) -> None:
+def write_manifest(checkpoint: Path, manifest: dict[str, Any]) -> None:
     """The checksums are taken from the system's cache, while the files are on their way to the disk."""
-    paths = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and SEAL not in path.name]
+    paths = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and MANIFEST not in path.name]
     files = {path.relative_to(checkpoint).as_posix(): path for path in paths}
     with ThreadPoolExecutor(_READERS) as pool:
         sums = pool.map(checksums.of_file, paths)
         sync_files(checkpoint)
         content = {
             "format_version": FORMAT_VERSION,
-            **facts,
+            **manifest,
             "files": {name: path.stat().st_size for name, path in files.items()},
             "checksums": dict(zip(files, sums, strict=True)),
         }
-    write_json(checkpoint / SEAL, content | {"checksum": checksums.of_value(content)})
+    write_json(checkpoint / MANIFEST, content | {"checksum": checksums.of_value(content)})
     _found_whole[checkpoint] = _file_times(checkpoint)
 
 
-def has_seal(checkpoint: Path) -> bool:
+def has_manifest(checkpoint: Path) -> bool:
     """Whole or not. A folder that cannot be looked into may have one."""
     try:
-        return SEAL in os.listdir(checkpoint)
+        return MANIFEST in os.listdir(checkpoint)
     except OSError:
         return checkpoint.is_dir()
 
 
-def read_seal(checkpoint: Path) -> dict[str, Any]:
+def read_manifest(checkpoint: Path) -> dict[str, Any]:
     """The seal; empty when it is absent, unreadable or damaged."""
     try:
-        facts = json.loads((checkpoint / SEAL).read_bytes())
+        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
         # Before the version is believed, because a flipped bit can make it look like a later one.
-        if ("checksum" in facts or "checksums" in facts) and facts.pop("checksum") != checksums.of_value(facts):
+        if ("checksum" in manifest or "checksums" in manifest) and manifest.pop("checksum") != checksums.of_value(
+            manifest
+        ):
             return {}
-        check_format(facts, checkpoint / SEAL)
-        return facts if isinstance(facts["step"], int) and isinstance(facts["files"], dict) else {}
+        check_format(manifest, checkpoint / MANIFEST)
+        return manifest if isinstance(manifest["step"], int) and isinstance(manifest["files"], dict) else {}
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}
 
@@ -85,14 +87,14 @@ def read_seal(checkpoint: Path) -> dict[str, Any]:
 def why_broken(checkpoint: Path) -> str | None:
     """What is wrong with a checkpoint, or None when it is whole. This reads all of it."""
     try:
-        if not (facts := read_seal(checkpoint)):
-            if has_seal(checkpoint):
-                return f"{SEAL} is damaged or unreadable"
+        if not (manifest := read_manifest(checkpoint)):
+            if has_manifest(checkpoint):
+                return f"{MANIFEST} is damaged or unreadable"
             return "its save did not finish" if is_run(checkpoint.parent) else unchecked.why_plain_is_broken(checkpoint)
         times = _file_times(checkpoint)
     except OSError as error:
         return f"it cannot be read ({error})"
-    if not (problem := why_files_differ(checkpoint, facts["files"], facts.get("checksums"))):
+    if not (problem := why_files_differ(checkpoint, manifest["files"], manifest.get("checksums"))):
         _found_whole[checkpoint] = times
     return problem
 
@@ -153,7 +155,7 @@ def remove(checkpoint: Path) -> None:
 def prune(folder: Path, keep_last: int, protected: Collection[Path]) -> None:
     """Delete all but the newest whole checkpoints, the protected ones, and those that a plain Trainer wrote."""
     found = list_checkpoints(folder)
-    spare = {path for path in found[:-keep_last] if path not in protected and not read_seal(path).get("adopted")}
+    spare = {path for path in found[:-keep_last] if path not in protected and not read_manifest(path).get("adopted")}
     kept = 0
     for path in reversed(found) if spare else ():
         if kept == keep_last and path not in spare:

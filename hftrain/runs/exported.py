@@ -32,9 +32,9 @@ def _weight_files(model: Path, patterns: tuple[str, ...] = WEIGHTS) -> list[Path
 def why_weights_are_broken(model: Path) -> str | None:
     """None also for a folder of which no run has a record."""
     model = model.resolve()
-    if (model / checkpoints.SEAL).is_file():
+    if (model / checkpoints.MANIFEST).is_file():
         return _why_checkpoint_differs(model, "")
-    if (model.parent / checkpoints.SEAL).is_file():
+    if (model.parent / checkpoints.MANIFEST).is_file():
         return _why_checkpoint_differs(model.parent, model.name)
     if "final" in model.name and is_run(model.parent) and model.is_dir():
         state = read_state(model.parent)
@@ -59,21 +59,21 @@ def _why_export_differs(model: Path, sums: dict[str, str], sizes: dict[str, int]
 
 def _why_checkpoint_differs(checkpoint: Path, subfolder: str) -> str | None:
     """Only what loading a model reads: its weights, settings and tokenizer."""
-    if not (facts := checkpoints.read_seal(checkpoint)):
-        return f"{checkpoints.SEAL} is damaged"
+    if not (manifest := checkpoints.read_manifest(checkpoint)):
+        return f"{checkpoints.MANIFEST} is damaged"
 
     def is_read(path: Path) -> bool:
         if any(map(path.match, WEIGHTS)):
             return path.is_relative_to(subfolder)
-        return "checksums" in facts and path.parent == Path(subfolder) and not any(map(path.match, _NOT_THE_MODEL))
+        return "checksums" in manifest and path.parent == Path(subfolder) and not any(map(path.match, _NOT_THE_MODEL))
 
-    sizes = {name: size for name, size in facts["files"].items() if is_read(Path(name))}
-    return checkpoints.why_files_differ(checkpoint, sizes, facts.get("checksums"))
+    sizes = {name: size for name, size in manifest["files"].items() if is_read(Path(name))}
+    return checkpoints.why_files_differ(checkpoint, sizes, manifest.get("checksums"))
 
 
 def refuse_added_weights(checkpoint: Path) -> None:
     """Loaders go by file names, so they would take these for the checkpoint's own. DeepSpeed reads only its shards."""
-    saved = checkpoints.read_seal(checkpoint).get("files")
+    saved = checkpoints.read_manifest(checkpoint).get("files")
     if not saved or checkpoints.layout(checkpoint)["engine"] == "deepspeed":
         return
     found = (path.relative_to(checkpoint).as_posix() for path in _weight_files(checkpoint, _LOADED_IF_THERE))
@@ -102,8 +102,8 @@ def check_weights(model: str | Path) -> None:
 
 
 def _remedy(model: Path) -> str:
-    if checkpoints.has_seal(model) or checkpoints.has_seal(model.parent):
-        return f"Use another checkpoint. If you changed it yourself, use a copy without {checkpoints.SEAL}."
+    if checkpoints.has_manifest(model) or checkpoints.has_manifest(model.parent):
+        return f"Use another checkpoint. If you changed it yourself, use a copy without {checkpoints.MANIFEST}."
     source = read_state(model.parent).get("final_checkpoint")
     can_export = model.name == "final" and source and (model.parent / source).is_dir()
     repair = "Run its training command again, which exports it anew." if can_export else "Restore it from a backup."

@@ -56,7 +56,7 @@ class Checkpointing(TrainerCallback):
         self.stop_reason: str | None = None
         self.scheduled = False
         self.metric = watched_metric(trainer.args) if trainer.args.metric_for_best_model else None
-        self.best: dict[str, Any] | None = start.facts.get("best") if self.metric else None
+        self.best: dict[str, Any] | None = start.manifest.get("best") if self.metric else None
         self.score: dict[str, Any] | None = None
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -122,7 +122,7 @@ class Checkpointing(TrainerCallback):
         if state.is_local_process_zero and not state.is_world_process_zero:  # Rank 0 syncs as it seals.
             checkpoints.sync_files(checkpoint)
         ranks.wait_for_all(args.device)
-        facts = {
+        manifest = {
             "step": step,
             "last": control.should_training_stop,
             "scheduled": self.scheduled,
@@ -131,7 +131,7 @@ class Checkpointing(TrainerCallback):
             "unlogged": self.trainer.unlogged if isinstance(self.trainer, KeepsRunningSums) else None,
             "unlogged_loss": {"sum": loss / args.world_size, "since": self.trainer._globalstep_last_logged},
         }
-        ranks.from_main(lambda: self.seal(checkpoint, facts))
+        ranks.from_main(lambda: self.seal(checkpoint, manifest))
         self.saved_step, self.saved_at = step, time.monotonic()
         if self._was_signalled(args) and not control.should_training_stop:
             raise Interrupted(

@@ -19,9 +19,9 @@ from hftrain.traits import traits_of
 
 def judge_files(start: Start, summary: dict[str, Any], has_patience: bool) -> HeldOut:
     """By their names and times. Call it before this start's summary replaces the one in run.json."""
-    if not (start.checkpoint and start.needs_training and (start.facts.get("best") or has_patience)):
+    if not (start.checkpoint and start.needs_training and (start.manifest.get("best") or has_patience)):
         return "same"
-    if "basis" in start.facts or "settings" not in start.facts:
+    if "basis" in start.manifest or "settings" not in start.manifest:
         return "same"
     state = read_state(start.checkpoint.parent) if is_run(start.checkpoint.parent) else {}
     if state.get("scores_since") == start.step:  # An earlier start found a change, and ended before it had saved.

@@ -74,7 +74,7 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
                 stop.check()
                 if not start.needs_training:
                     log.info("%s has finished training, at step %d.", folder, start.step)
-                    run.end_training(start.facts)
+                    run.end_training(start.manifest)
                 yield run
 
 
@@ -122,9 +122,9 @@ class Run:
         self.needs_training = start.needs_training
         self.weights_from = start.weights_from
         self._start, self._stop = start, stop
-        self._facts = start.facts
-        self._metrics_log = MetricsLog(self.folder, start.facts.get("elapsed", 0.0))
-        self._scoring = {key: value for key, value in start.facts.items() if key in ("basis", "scores_since")}
+        self._manifest = start.manifest
+        self._metrics_log = MetricsLog(self.folder, start.manifest.get("elapsed", 0.0))
+        self._scoring = {key: value for key, value in start.manifest.items() if key in ("basis", "scores_since")}
         self._identity = {
             "run_id": start.run_id,
             "settings": settings_of(config, data_fingerprint),
@@ -166,7 +166,7 @@ class Run:
                 if "metric_for_best_model" in str(error):
                     raise UserError(f"args.metric_for_best_model: {error.args[0]}") from error
                 raise
-            self.end_training(self._facts | self._identity)
+            self.end_training(self._manifest | self._identity)
 
     def _attach(self, trainer: Trainer, stack: contextlib.ExitStack) -> None:
         args, start = trainer.args, self._start
@@ -180,11 +180,11 @@ class Run:
             args.ignore_data_skip = False
         basis = basis_of_scores(trainer, self.config, self.record.state["data"].get("eval_fingerprint"))
         new_scores = not scores_continue(start, trainer, basis, self._identity["settings"])
-        scoring = {"basis": basis, "scores_since": start.step if new_scores else start.facts.get("scores_since", 0)}
+        scoring = {"basis": basis, "scores_since": start.step if new_scores else start.manifest.get("scores_since", 0)}
         if new_scores:
-            if start.facts.get("best") or (self.config.evaluation.patience and "settings" in start.facts):
+            if start.manifest.get("best") or (self.config.evaluation.patience and "settings" in start.manifest):
                 log.warning(_NEW_SEARCH)
-            start = replace(start, facts=start.facts | {"best": None})
+            start = replace(start, manifest=start.manifest | {"best": None})
         restore = Restore(trainer, start, new_scores)
         checkpointing = Checkpointing(trainer, self.config, start, self._stop, self._seal)
 
@@ -213,13 +213,13 @@ class Run:
             raise UserError(past_the_end(start.checkpoint, start.step, state.max_steps))
         if start.checkpoint and start.step == state.max_steps and start.settings_changed:
             raise UserError(no_step_left(start.checkpoint))
-        if is_main_process() and not (start.checkpoint and self._repair_metrics(start.checkpoint, start.facts)):
-            files.write_metrics(self.folder, rows_before(start.checkpoint, start.facts) if start.checkpoint else [])
+        if is_main_process() and not (start.checkpoint and self._repair_metrics(start.checkpoint, start.manifest)):
+            files.write_metrics(self.folder, rows_before(start.checkpoint, start.manifest) if start.checkpoint else [])
         if start.checkpoint and start.step == state.max_steps:
             if is_main_process() and start.checkpoint.parent != self.folder:
                 copy = shutil.copytree(start.checkpoint, self.folder / ".copying", dirs_exist_ok=True)
-                facts = {"step": start.step, "last": True, "best": start.facts.get("best")}
-                self._seal(copy.rename(self.folder / f"checkpoint-{start.step}"), facts)
+                manifest = {"step": start.step, "last": True, "best": start.manifest.get("best")}
+                self._seal(copy.rename(self.folder / f"checkpoint-{start.step}"), manifest)
             raise _NothingToTrain
         if start.checkpoint:
             log.info("Resuming from %s, at step %d of %d.", start.checkpoint, start.step, state.max_steps)
@@ -238,9 +238,9 @@ class Run:
             scores_since=scoring["scores_since"],
         )
 
-    def _repair_metrics(self, checkpoint: Path, facts: dict[str, Any]) -> bool:
+    def _repair_metrics(self, checkpoint: Path, manifest: dict[str, Any]) -> bool:
         """Whether metrics.jsonl had to be rebuilt."""
-        if (rows := rebuilt_rows(checkpoint, facts)) is None:
+        if (rows := rebuilt_rows(checkpoint, manifest)) is None:
             return False
         if (self.folder / files.METRICS).exists():
             checkpoints.set_aside(self.folder / files.METRICS)
@@ -259,19 +259,19 @@ class Run:
                     self.record.state.setdefault("earlier_exports", {})[kept.name] = weights
         self.record.state |= {"done": {}, "final_checksums": None}
 
-    def _seal(self, checkpoint: Path, facts: dict[str, Any]) -> None:
+    def _seal(self, checkpoint: Path, manifest: dict[str, Any]) -> None:
         """On rank 0, once every rank has written its files."""
         if (
-            facts.get("unlogged_loss")
+            manifest.get("unlogged_loss")
             and checkpoints.layout(checkpoint)["world_size"] < self.record.state["world_size"]
         ):
             raise UserError(f"{checkpoint} lacks some ranks' files. Put output_dir on a disk that every node shares.")
         files.sync(self.folder / files.METRICS)
-        facts = facts | self._identity | self._scoring
-        facts |= {"elapsed": self._metrics_log.elapsed, "log": log_mark(self.folder)}
-        checkpoints.seal(checkpoint, facts)
-        self._facts = facts
-        self.record.update(step=facts["step"], checkpoint_step=facts["step"], best=facts.get("best"))
+        manifest = manifest | self._identity | self._scoring
+        manifest |= {"elapsed": self._metrics_log.elapsed, "log": log_mark(self.folder)}
+        checkpoints.write_manifest(checkpoint, manifest)
+        self._manifest = manifest
+        self.record.update(step=manifest["step"], checkpoint_step=manifest["step"], best=manifest.get("best"))
         log.debug("Saved %s", checkpoint)
         self._prune()
 
@@ -283,8 +283,8 @@ class Run:
             path
             for path in checkpoints.list_checkpoints(self.folder)
             if (keep_every and checkpoints.step_of(path) % keep_every == 0)
-            or (keep_scheduled and checkpoints.read_seal(path).get("scheduled"))
-            or path.name == (self._facts.get("best") or {}).get("checkpoint")
+            or (keep_scheduled and checkpoints.read_manifest(path).get("scheduled"))
+            or path.name == (self._manifest.get("best") or {}).get("checkpoint")
         ]
         checkpoints.prune(self.folder, limit if limit and limit > 0 else DEFAULT_KEEP_LAST, protected)
 
@@ -292,38 +292,38 @@ class Run:
         """After a failed save, give the space back. A full disk is reported in a line of its own."""
         say = log.debug if disk.why_no_room(error) else log.warning
         for path in checkpoints.list_checkpoints(self.folder) if is_main_process() else []:
-            if checkpoints.step_of(path) > self._facts.get("step", 0) and not checkpoints.has_seal(path):
+            if checkpoints.step_of(path) > self._manifest.get("step", 0) and not checkpoints.has_manifest(path):
                 checkpoints.remove(path)
                 say("Removed the unfinished %s. Earlier checkpoints stay.", path)
 
-    def end_training(self, facts: dict[str, Any]) -> None:
+    def end_training(self, manifest: dict[str, Any]) -> None:
         """Record that training is over. The last collective of a run."""
 
         def conclude() -> dict[str, Any]:
-            last = self.folder / f"checkpoint-{facts['step']}"
+            last = self.folder / f"checkpoint-{manifest['step']}"
             if self.needs_training:  # The best may have been saved days ago.
-                facts["best"] = whole_best(self.folder, last, facts)
-            final = final_checkpoint(self.config, facts)
+                manifest["best"] = whole_best(self.folder, last, manifest)
+            final = final_checkpoint(self.config, manifest)
             name = final.name if final.parent == self.folder else str(final)
             if self.record.state.get("final_checkpoint") not in (None, name):
                 self._retire_results()
             if not (self.folder / "final").is_dir():
                 self.record.state["done"].pop("export", None)
                 self.record.state["final_checksums"] = None
-            self._repair_metrics(last, facts)
+            self._repair_metrics(last, manifest)
             rows = files.read_metrics(self.folder)
             if self.config.args.get("load_best_model_at_end"):
-                if best := facts.get("best"):
+                if best := manifest.get("best"):
                     log.info("The best checkpoint is %s, with %s %.4f.", final, best["metric"], best["value"])
                 else:
                     log.warning("No best checkpoint was kept while this run trained, so the last one is its result.")
             self.record.update(
-                step=facts["step"],
-                checkpoint_step=facts["step"],
-                trained={key: value for key, value in facts.items() if key not in ("files", "checksums")},
-                best=facts.get("best"),
+                step=manifest["step"],
+                checkpoint_step=manifest["step"],
+                trained={key: value for key, value in manifest.items() if key not in ("files", "checksums")},
+                best=manifest.get("best"),
                 final_checkpoint=name,
-                metrics=summarize(rows, checkpoints.step_of(final), facts.get("scores_since", 0)),
+                metrics=summarize(rows, checkpoints.step_of(final), manifest.get("scores_since", 0)),
             )
             return self.record.state
 

@@ -51,15 +51,15 @@ def log_mark(folder: Path) -> dict[str, Any]:
     return {"rows": len(rows), "checksum": checksums.of_value(rows)}
 
 
-def rows_before(checkpoint: Path, facts: dict[str, Any]) -> list[dict[str, Any]]:
+def rows_before(checkpoint: Path, manifest: dict[str, Any]) -> list[dict[str, Any]]:
     """The log without what a start wrote after this checkpoint. No checksum covers those rows, not even their step."""
-    count = facts["log"]["rows"] if "log" in facts and not facts["last"] else None
-    return [row for row in read_metrics(checkpoint.parent)[:count] if row["step"] <= facts["step"]]
+    count = manifest["log"]["rows"] if "log" in manifest and not manifest["last"] else None
+    return [row for row in read_metrics(checkpoint.parent)[:count] if row["step"] <= manifest["step"]]
 
 
-def rebuilt_rows(checkpoint: Path, facts: dict[str, Any]) -> list[dict[str, Any]] | None:
+def rebuilt_rows(checkpoint: Path, manifest: dict[str, Any]) -> list[dict[str, Any]] | None:
     """The checkpoint's own copy of the log, if the log beside it is not the one that it was sealed with."""
-    rows, mark = read_metrics(checkpoint.parent), facts.get("log")
+    rows, mark = read_metrics(checkpoint.parent), manifest.get("log")
     if not mark or mark["checksum"] == checksums.of_value(rows[: mark["rows"]]):
         return None
     if checkpoints.why_broken(checkpoint):

@@ -20,7 +20,7 @@ from hftrain.console import is_main_process, log
 from hftrain.errors import DiskFull, HftrainError, Interrupted, UserError
 from hftrain.runs import disk
 from hftrain.runs import folder as files
-from hftrain.runs.checkpoints import list_checkpoints, read_seal
+from hftrain.runs.checkpoints import list_checkpoints, read_manifest
 from hftrain.runs.secrets import redact
 from hftrain.runs.stop import Stop
 
@@ -102,7 +102,7 @@ def now() -> str:
 
 def first_state(folder: Path) -> dict[str, Any]:
     """The state of a new run. What it would replace and cannot rebuild, such as notes in final/, is renamed."""
-    lost_its_state = any("run_id" in read_seal(path) for path in list_checkpoints(folder))
+    lost_its_state = any("run_id" in read_manifest(path) for path in list_checkpoints(folder))
     for name in ("final",) if lost_its_state else (files.CONFIG, files.METRICS, "final"):
         if (path := folder / name).exists():
             log.warning("%s was already there. Renamed it to %s.", path, keep_as(path, f"earlier-{name}").name)

@@ -35,11 +35,11 @@ class Restore(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         state.compute_steps(args, state.max_steps)
         self._restore_callbacks(state)
-        if unlogged := self.start.facts.get("unlogged_loss"):
+        if unlogged := self.start.manifest.get("unlogged_loss"):
             # The next logged loss is then the mean over the same steps as in an unbroken run.
             self.trainer._tr_loss += unlogged["sum"]
             self.trainer._globalstep_last_logged = unlogged["since"]
-        if sums := self.start.facts.get("unlogged"):  # A method's own, such as those behind its mean reward.
+        if sums := self.start.manifest.get("unlogged"):  # A method's own, such as those behind its mean reward.
             self.trainer.unlogged = sums
         if self.start.reschedule:
             self._apply_configured_optimizer()

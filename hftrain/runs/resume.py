@@ -24,7 +24,7 @@ HeldOut = Literal["same", "changed", "newer", "unknown"]
 class Start:
     run_id: str
     checkpoint: Path | None = None
-    facts: dict[str, Any] = field(default_factory=dict)
+    manifest: dict[str, Any] = field(default_factory=dict)
     """What was known at that checkpoint: its seal, or run.json's copy of the last seal once training has ended."""
     needs_training: bool = True
     reschedule: bool = False
@@ -38,16 +38,16 @@ class Start:
 
     @property
     def step(self) -> int:
-        return self.facts.get("step", 0)
+        return self.manifest.get("step", 0)
 
 
 def length_of(config: Config) -> dict[str, Any]:
     return {name: config.args.get(name) for name in LENGTH_ARGS}
 
 
-def final_checkpoint(config: Config, facts: dict[str, Any]) -> Path:
-    best = facts.get("best") if config.args.get("load_best_model_at_end") else None
-    return Path(config.output_dir) / (best["checkpoint"] if best else f"checkpoint-{facts['step']}")
+def final_checkpoint(config: Config, manifest: dict[str, Any]) -> Path:
+    best = manifest.get("best") if config.args.get("load_best_model_at_end") else None
+    return Path(config.output_dir) / (best["checkpoint"] if best else f"checkpoint-{manifest['step']}")
 
 
 def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -> Start:
@@ -66,7 +66,7 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
         )
     trained = _is_trained(config, state, has_export=(folder / "final").is_dir() and not damage)
     if trained and not check_settings(state["trained"]["settings"], config, data_fingerprint, folder):
-        start = Start(state["run_id"], facts=state["trained"], needs_training=False)
+        start = Start(state["run_id"], manifest=state["trained"], needs_training=False)
     else:
         start = _plan_training(config, state, data_fingerprint, devices)
     if config.resume_from and (not start.needs_training or (start.checkpoint and start.checkpoint.parent == folder)):
@@ -83,7 +83,7 @@ def _plan_training(config: Config, state: dict[str, Any], data_fingerprint: str,
     # A save that never finished was never promised. Anything else that is broken is lost work.
     promised = state.get("checkpoint_step", 0)
     unfinished = [
-        path for path in newer if state and checkpoints.step_of(path) > promised and not checkpoints.has_seal(path)
+        path for path in newer if state and checkpoints.step_of(path) > promised and not checkpoints.has_manifest(path)
     ]
     if len(unfinished) > 1 or not state.get("starts"):  # A kill leaves at most one, so these came from elsewhere.
         unfinished = []
@@ -120,7 +120,7 @@ def _plan_training(config: Config, state: dict[str, Any], data_fingerprint: str,
         aside = checkpoints.set_aside(path, path in unfinished)
         log.warning("%s is broken: %s. Moved it to %s and went back to step %d.", path, problem, aside.name, start.step)
     if start.checkpoint:
-        start.facts["best"] = whole_best(folder, start.checkpoint, start.facts)
+        start.manifest["best"] = whole_best(folder, start.checkpoint, start.manifest)
     if not state:
         _adopt_plain_checkpoints(folder)
     return start
@@ -153,24 +153,24 @@ def _is_trained(config: Config, state: dict[str, Any], has_export: bool) -> bool
 
 
 def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: dict[str, Any]) -> Start:
-    facts = checkpoints.read_seal(checkpoint)
-    if "settings" in facts:
-        changed = check_settings(facts["settings"], config, data_fingerprint, checkpoint)
+    manifest = checkpoints.read_manifest(checkpoint)
+    if "settings" in manifest:
+        changed = check_settings(manifest["settings"], config, data_fingerprint, checkpoint)
     else:
         changed = True
-        facts = {"step": json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]}
+        manifest = {"step": json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]}
         log.warning(
             "%s was written by a plain Trainer, so its settings cannot be compared with yours. Its weights, optimizer "
             "state and step continue, under your config and in hftrain's data order.",
             checkpoint,
         )
-    start = Start(facts.get("run_id") or _new_id(), checkpoint, facts, base_weights=facts.get("base_weights"))
+    start = Start(manifest.get("run_id") or _new_id(), checkpoint, manifest, base_weights=manifest.get("base_weights"))
     if 0 < config.args.get("max_steps", 0) < start.step:
         raise UserError(past_the_end(checkpoint, start.step, config.args["max_steps"]))
-    start.settings_changed = changed and "settings" in facts
-    start.reschedule = changed or facts["length"] != length_of(config)
+    start.settings_changed = changed and "settings" in manifest
+    start.reschedule = changed or manifest["length"] != length_of(config)
     is_own = checkpoint.parent == Path(config.output_dir)
-    start.needs_training = not (is_own and facts.get("last") and facts["length"] == length_of(config))
+    start.needs_training = not (is_own and manifest.get("last") and manifest["length"] == length_of(config))
     if start.needs_training:
         check_devices(checkpoint, devices)
         refuse_added_weights(checkpoint)
@@ -179,7 +179,7 @@ def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: 
     if start.base_weights:
         start.weights_from = Path(start.base_weights)
         there = checkpoints.has_weights(start.weights_from) and weights_identity(start.base_weights)
-        if not there or there != facts.get("base_identity", there):
+        if not there or there != manifest.get("base_identity", there):
             raise UserError(
                 f"The adapter in {checkpoint} was trained on {start.base_weights}, which is gone or has other weights "
                 "now. Restore that folder."
@@ -238,9 +238,9 @@ def _find_weights(name: str) -> Path:
 def _adopt_plain_checkpoints(folder: Path) -> None:
     """Seal what a plain Trainer left in output_dir, so that it still counts once the folder is a run."""
     for path in checkpoints.list_checkpoints(folder):
-        if checkpoints.read_seal(path):
+        if checkpoints.read_manifest(path):
             continue
         if problem := checkpoints.why_broken(path):
             log.warning("%s is broken: %s. Moved it to %s.", path, problem, checkpoints.set_aside(path).name)
         else:
-            checkpoints.seal(path, {"step": checkpoints.step_of(path), "adopted": True})
+            checkpoints.write_manifest(path, {"step": checkpoints.step_of(path), "adopted": True})

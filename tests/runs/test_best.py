@@ -79,8 +79,8 @@ def test_format_1s_held_out_data_is_judged_by_its_files(tmp_path, monkeypatch, n
 def test_a_checkpoint_without_a_digest_is_scored_again(train, interrupt, out, unbroken, tmp_path, seed, best):
     words = [*SCORES, f"data.eval={tiny.write_jsonl(tmp_path / 'eval.jsonl', tiny.chat_rows(3, seed=1))}"]
     interrupt(2, *words)
-    facts = checkpoints.read_seal(out / "checkpoint-2")
-    checkpoints.seal(out / "checkpoint-2", {key: value for key, value in facts.items() if key != "basis"})
+    manifest = checkpoints.read_manifest(out / "checkpoint-2")
+    checkpoints.write_manifest(out / "checkpoint-2", {key: value for key, value in manifest.items() if key != "basis"})
     tiny.write_jsonl(tmp_path / "eval.jsonl", tiny.chat_rows(3, seed=seed))
     train(*words)
     assert read_state(out)["final_checkpoint"] == best

@@ -26,12 +26,14 @@ def test_any_flipped_bit_breaks_a_checkpoint(train, out):
     rng = random.Random(0)
     files = sorted(path for path in (out / "checkpoint-2").rglob("*") if path.is_file())
     assert {out / "checkpoint-2/ema/model.safetensors", out / "checkpoint-2/complete.json"} < set(files)
-    seal = checkpoints.read_seal(out / "checkpoint-2")
+    manifest = checkpoints.read_manifest(out / "checkpoint-2")
     for path in files:
         content = path.read_bytes()
-        for _ in range(500 if path.name == checkpoints.SEAL else 5):
+        for _ in range(500 if path.name == checkpoints.MANIFEST else 5):
             flip(path, rng.randrange(8 * len(content)))
-            is_same = path.name == checkpoints.SEAL and checkpoints.read_seal(path.parent) == seal  # As 1e-3 is 1E-3.
+            is_same = (
+                path.name == checkpoints.MANIFEST and checkpoints.read_manifest(path.parent) == manifest
+            )  # As 1e-3 is 1E-3.
             assert is_same or checkpoints.why_broken(out / "checkpoint-2"), path
             path.write_bytes(content)
     assert checkpoints.newest_whole(out).name == "checkpoint-2"

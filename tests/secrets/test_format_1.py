@@ -67,7 +67,7 @@ def test_a_sweep_keeps_its_folders_or_says_why_not(monkeypatch):
     assert folders == ["runs/sweep/subset-2024-6f231c", "runs/sweep/subset-1.5-053e8b"]
 
 
-def test_a_seal_compares_as_equal_and_a_real_change_does_not():
+def test_a_manifest_compares_as_equal_and_a_real_change_does_not():
     def config(url):
         words = [f"data.system={PROMPT}", "dataset._target_=a.b", f"dataset.url={url}", "dataset.password=123456"]
         return load_config([*BASE, *words])
@@ -79,11 +79,11 @@ def test_a_seal_compares_as_equal_and_a_real_change_does_not():
         "dataset.url": "https://<redacted>@h.test/a?auth=old&sig=<redacted>&topic=sports",
         "dataset.password": 123456,
     }
-    for seal in (earlier, today):
+    for manifest in (earlier, today):
         for same in (url, url.replace("old", "new")):
-            assert not check_settings(seal, config(same), "", Path("run"))
+            assert not check_settings(manifest, config(same), "", Path("run"))
         with pytest.raises(hftrain.UserError, match=r"dataset\.url") as caught:
-            check_settings(seal, config(url.replace("sports", "movies")), "", Path("run"))
+            check_settings(manifest, config(url.replace("sports", "movies")), "", Path("run"))
         assert "=old" not in str(caught.value)
 
 
