@@ -8,6 +8,8 @@ import yaml
 from pydantic import ValidationError
 
 from hftrain.config.hub import HubConfig
+from hftrain.config.overrides import hydra_value, key_of, parse_value
+from hftrain.config.roles import Key
 from hftrain.config.yaml_text import parse_yaml
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean
@@ -45,8 +47,7 @@ def _hub_config(saved: dict[str, object], overrides: Sequence[str]) -> HubConfig
         if key not in keys or not equals:
             raise UserError(f"'{override}': push takes KEY=VALUE for {', '.join(keys)}.{did_you_mean(key, keys)}")
         try:
-            name = key.removeprefix("hub.")
-            values[name] = parse_yaml(value, ("hub", name))
+            values[key.removeprefix("hub.")] = _read_value(key_of(key), value)
         except yaml.YAMLError as error:
             raise UserError(f"Cannot read '{override}'. Write a list as hub.tags=[one,two].") from error
     try:
@@ -54,3 +55,9 @@ def _hub_config(saved: dict[str, object], overrides: Sequence[str]) -> HubConfig
     except ValidationError as error:
         problem = error.errors()[0]
         raise UserError(f"hub.{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}") from error
+
+
+def _read_value(key: Key, value: str) -> object:
+    """As the training command reads it. push also takes YAML that is no single value to Hydra, such as `a,b` or `~`."""
+    parsed = parse_value(hydra_value(key, value, sweep=False)) if value and parse_value(value) else None
+    return parsed.value() if parsed and not parsed.is_sweep_override() else parse_yaml(value, key)

@@ -1,12 +1,18 @@
 """The `hub.*` keys."""
 
-import re
-
 from pydantic import field_validator
 
 from hftrain.config.section import Section
 
-REPO_ID = re.compile(r"(?!.*(--|\.\.|\.git$))(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+
+def is_repo_id(name: str) -> bool:
+    from huggingface_hub.utils import validate_repo_id  # It reads the environment at import, so not before it is set.
+
+    try:
+        validate_repo_id(name)
+    except ValueError:
+        return False
+    return name.isascii()  # The client lets other letters pass, but the Hub has none.
 
 
 class HubConfig(Section):
@@ -23,8 +29,8 @@ class HubConfig(Section):
 
     @field_validator("repo")
     @classmethod
-    def _is_repo_id(cls, repo: str | None) -> str | None:
-        if repo is not None and not REPO_ID.fullmatch(repo):
+    def _check_repo(cls, repo: str | None) -> str | None:
+        if repo is not None and not is_repo_id(repo):
             raise ValueError(f"'{repo}' is not a repository id. Write OWNER/NAME, with letters, digits, '-', '_', '.'.")
         return repo
 

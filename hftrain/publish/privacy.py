@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from hftrain.config.credentials import REDACTED_IN_TEXT, redact_settings
-from hftrain.config.hub import REPO_ID
+from hftrain.config.hub import is_repo_id
 from hftrain.config.roles import Key, Role, map_settings, role_of
 from hftrain.config.urls import bare_place, is_url
 
@@ -18,7 +18,7 @@ _MAYBE_PATH_NAME = re.compile(r"(^|_)(student|model|deepspeed|config)s?$")
 
 
 def is_hub_id(name: str) -> bool:
-    return bool(REPO_ID.fullmatch(name)) and not _DATA_FILE.search(name) and not Path(name).exists()
+    return is_repo_id(name) and not _DATA_FILE.search(name) and not Path(name).exists()
 
 
 def public_config(values: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from safetensors.torch import load_file
 
 import hftrain
 from hftrain.cli.main import main
+from hftrain.commands.push import _hub_config
 from hftrain.config.compose import load_config
 from hftrain.config.hub import HubConfig
 from hftrain.errors import HftrainError, UserError
@@ -155,8 +156,27 @@ def test_push_adds_the_evaluation_keeps_edits_and_shows_samples_on_request(hub, 
 
 
 @pytest.mark.parametrize(
+    ("override", "value"),
+    [
+        ("hub.tags=a,b", ["a,b"]),
+        ("hub.tags=[a, é b, lang:en,]", ["a", "é b", "lang:en"]),
+        (r"hub.tags=[a\,b]", ["a,b"]),
+        ("++hub.license=1.10", "1.10"),
+        ("hub.license=[x]", "[x]"),
+        ("hub.license=", None),
+        ("hub.license=~", None),
+        ("hub.private=no", False),
+    ],
+)
+def test_push_reads_values_as_training_does_and_also_as_yaml(override, value):
+    hub = _hub_config({"license": "mit"}, [override])
+    assert getattr(hub, override.partition("=")[0].rpartition(".")[2]) == value
+
+
+@pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        (["hub.repo=me/modèle"], "not a repository id"),
         ([], "has no hub.repo"),
         (["hub.rep=a/b"], "Did you mean hub.repo?"),
         (["hub.repo=https://example.org/a/b"], "not a repository id"),
