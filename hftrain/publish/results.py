@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from hftrain.publish.model_files import read_json
+from hftrain.reports.before_after import Scores, curve, evaluated_scores, logged_scores
 from hftrain.reports.chart import line_chart
 from hftrain.runs.folder import is_run, read_metrics, read_state
-from hftrain.runs.quality import EVALUATION, quality_scores
+from hftrain.runs.quality import EVALUATION
 
 MAX_SAMPLES = 5
 
@@ -24,19 +25,13 @@ def as_text(value: object) -> str:
 def training_results(folder: Path, run_dir: Path, step: int | None) -> str:
     """From metrics.jsonl, for the weights of `step`. Writes loss.svg into the folder."""
     rows = read_metrics(run_dir)
-    before = {key: value for row in rows if row["step"] == 0 for key, value in _scores(row).items()}
-    if is_run(run_dir) and 0 < read_state(run_dir).get("scores_since", 0) < (step or 0):
-        before = {}  # It was scored in another way.
-    after = {key: value for row in rows if row["step"] == step for key, value in _scores(row).items()}
-    curves = {
-        label: [(row["step"], row[key]) for row in rows if isinstance(row.get(key), int | float)]
-        for label, key in (("training", "loss"), ("held-out", "eval_loss"))
-    }
+    before, after = logged_scores(rows, step, read_state(run_dir) if is_run(run_dir) else {})
+    curves = {"training": curve(rows, "loss"), "held-out": curve(rows, "eval_loss")}
     if any(curves.values()):
         exported = [step] if step is not None and step < rows[-1]["step"] else []
         (folder / "loss.svg").write_text(line_chart(curves, "Loss", exported), encoding="utf-8")
     if after:
-        return "On held-out data:\n\n" + _table(before, after)
+        return _score_table(before, after)
     losses = [point for point in curves["training"] if step is None or point[0] <= step]
     if not losses:
         return "No loss was logged."
@@ -51,7 +46,7 @@ def evaluation_results(run_dir: Path, with_samples: bool) -> str | None:
     """From `hftrain evaluate`, if it has run."""
     if not (evaluation := read_json(run_dir / EVALUATION)):
         return None
-    text = "On held-out data:\n\n" + _table(_scores(evaluation.get("base") or {}), _scores(evaluation))
+    text = _score_table(*evaluated_scores(evaluation))
     if with_samples and evaluation.get("samples"):
         columns = {"Prompt": "prompt", "Reference": "reference", "Before": "base_reply", "After": "reply"}
         rows = [[_sample_text(sample.get(key)) for key in columns.values()] for sample in evaluation["samples"]]
@@ -64,15 +59,13 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _table(before: dict[str, float], after: dict[str, float]) -> str:
-    if not before.keys() & after.keys():
-        return table(["Metric", "After"], [[name, f"{value:.4g}"] for name, value in after.items()])
-    rows = [[name, f"{before[name]:.4g}" if name in before else "", f"{value:.4g}"] for name, value in after.items()]
-    return table(["Metric", "Before", "After"], rows)
-
-
-def _scores(values: dict[str, Any]) -> dict[str, float]:
-    return {name.removeprefix("eval_"): value for name, value in quality_scores(values).items()}
+def _score_table(before: Scores, after: Scores) -> str:
+    columns = {"Before": before, "After": after} if before.keys() & after.keys() else {"After": after}
+    rows = [
+        [name.removeprefix("eval_"), *(f"{scores[name]:.4g}" if name in scores else "" for scores in columns.values())]
+        for name in after
+    ]
+    return "On held-out data:\n\n" + table(["Metric", *columns], rows)
 
 
 def _sample_text(value: Any) -> str:

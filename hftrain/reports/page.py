@@ -11,6 +11,7 @@ import jinja2
 
 from hftrain.config.identity import flatten
 from hftrain.console import log
+from hftrain.reports.before_after import Scores, curve, evaluated_scores, logged_scores
 from hftrain.reports.chart import line_chart
 from hftrain.rows.reasons import count_lines
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
@@ -32,6 +33,8 @@ _UNSHOWN_SETTINGS = ("output_dir", "hooks.", "tracking.", "slurm.")
 
 @dataclass
 class RunView:
+    """What the page shows of one run: run.json, config.yaml, metrics.jsonl and evaluation.json."""
+
     name: str
     state: dict[str, Any]
     settings: dict[str, Any]
@@ -49,16 +52,10 @@ class RunView:
             return int(final.rpartition("-")[2])
         return max((row["step"] for row in self.rows if quality_scores(row)), default=0)
 
-    def curve(self, key: str) -> list[tuple[float, float]]:
-        return [(row["step"], row[key]) for row in self.rows if isinstance(row.get(key), int | float)]
-
-    def before_and_after(self) -> tuple[dict[str, float], dict[str, float]]:
+    def before_and_after(self) -> tuple[Scores, Scores]:
         if self.evaluation:
-            return quality_scores(self.evaluation.get("base") or {}), quality_scores(self.evaluation)
-        return self._logged_at(0), self._logged_at(self.scored_step) if self.scored_step else {}
-
-    def _logged_at(self, step: int) -> dict[str, float]:
-        return {name: value for row in self.rows if row["step"] == step for name, value in quality_scores(row).items()}
+            return evaluated_scores(self.evaluation)
+        return logged_scores(self.rows, self.scored_step or None, self.state)
 
 
 def render_report(folders: list[Path]) -> str:
@@ -110,7 +107,7 @@ def _charts(runs: list[RunView]) -> list[str]:
     marks = sorted({step for run in runs for step in run.restarts})
     charts = []
     for key, title in (first | others | _TRAINING_CURVES).items():
-        series = {run.name: run.curve(key) for run in runs}
+        series = {run.name: curve(run.rows, key) for run in runs}
         if any(series.values()):
             charts.append(line_chart(series, title, marks))
     return charts

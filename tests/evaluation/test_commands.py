@@ -151,8 +151,8 @@ class Page(HTMLParser):
     def handle_data(self, data):
         self.texts.append(data)
 
-    def count(self, name, attribute=None):
-        return sum(tag == name and (attribute is None or attribute in attributes) for tag, attributes in self.tags)
+    def count(self, name, text=""):
+        return sum(tag == name and text in str(attributes) for tag, attributes in self.tags)
 
 
 def test_report_shows_results_as_text_and_needs_nothing_else(run, tmp_path, command):
@@ -176,7 +176,7 @@ def test_report_overlays_runs_that_were_not_evaluated(run, basic, tmp_path, comm
     (run / "evaluation.json").write_text("{")
     assert "damaged" in command("report", run, tmp_path / "run", "--output", tmp_path / "both.html").err
     page = Page(tmp_path / "both.html")
-    assert page.count("polyline") == page.count("svg") + 4
+    assert page.count("g", "line-") == page.count("svg") + 4
     metrics = json.loads((run / "run.json").read_text())["metrics"]
     assert {"seed", "7", "copy", "run", f"{metrics['eval_loss']:.4f}"} <= set(page.texts)
 
