@@ -1,16 +1,56 @@
 """The one shape that every row becomes, whatever file and layout it came from."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, NotRequired, Required, TypedDict, cast
 
 from hftrain.errors import UserError
 
 IGNORE = -100
 
-# `role` and `content` (a string). Where the row has them, `reasoning_content`, `tool_calls`, `tool_call_id` and `name`.
-# Three more keys say what is not to be learnt, and never reach a template: a `weight` of 0; `off`, the start and end of
-# stretches of the content; and `prefill`, how many of its first characters the prompt gives.
-Message = dict[str, Any]
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class MediaPart(TypedDict):
+    type: Literal["image", "audio"]
+    source: str | bytes
+    """A path, URL or data URL, or a file's bytes. Nothing has been fetched or decoded."""
+
+
+class Function(TypedDict):
+    name: str
+    arguments: Any
+
+
+class ToolCall(TypedDict):
+    id: NotRequired[str]
+    type: Literal["function"]
+    function: Function
+
+
+class Message(TypedDict, total=False):
+    """One turn of a chat, with the keys that chat templates read. The last three are never given to a template."""
+
+    role: Required[str]
+    """system, user, assistant or tool."""
+    content: Required[str]
+    """All of its text."""
+    parts: list[TextPart | MediaPart]
+    """Its text, pictures and sounds in order. Only a message with a picture or a sound has this key."""
+    reasoning_content: str
+    tool_calls: list[ToolCall]
+    tool_call_id: str
+    name: str | None
+    weight: int
+    """0 for an answer that is context, and not trained."""
+    off: list[tuple[int, int]]
+    """The start and end of each stretch of `content` that is not trained."""
+    prefill: int
+    """How many characters at the start of `content` belong to the prompt."""
+
+
 NOT_FOR_TEMPLATES = ("weight", "off", "prefill")
 # The weight of a turn that the row itself turns off. Unlike mere context, `data.train_on=everything` skips it too.
 TURNED_OFF = False
@@ -45,8 +85,18 @@ def is_chat(value: Any) -> bool:
     return is_item or is_message(first)
 
 
+def parts_of(turn: Message) -> list[TextPart | MediaPart]:
+    """A message's parts, whether or not it has media."""
+    if "parts" in turn:
+        return turn["parts"]
+    return [{"type": "text", "text": turn["content"]}] if turn["content"] else []
+
+
 def for_template(turn: Message) -> Message:
-    return {key: value for key, value in turn.items() if key not in NOT_FOR_TEMPLATES} if len(turn) > 2 else turn
+    """A copy with only what a template for text should see."""
+    if "parts" in turn:
+        raise BadRow("a message has a picture or a sound, but the chat template is given text only.")
+    return cast(Message, {key: value for key, value in turn.items() if key not in NOT_FOR_TEMPLATES})
 
 
 class BadRow(Exception):
@@ -102,6 +152,12 @@ class Record:
     def has_answer(self) -> bool:
         return bool(self.chosen) or any(turn["role"] == "assistant" for turn in self.messages or [])
 
+    @property
+    def last_turn(self) -> Message:
+        """The end of the chat, or of its chosen answer. It is empty if the row is no chat."""
+        turns = self.chosen or self.messages
+        return turns[-1] if turns else {"role": "", "content": ""}
+
     def leave_parts(self, *parts: str) -> None:
         """For an encoder to say which parts its method has no use for."""
         for part in parts:
@@ -113,19 +169,20 @@ class Record:
         """For an encoder that has no chat template, and reads only each turn's content."""
         self.leave_parts("tools", "functions", "options")
         for turn in (self.messages or []) + (self.chosen or []) + (self.rejected or []):
-            for key in turn.keys() - {"role", "content", *NOT_FOR_TEMPLATES}:
-                self.unused.setdefault(f"a message's {key}", []).append(turn[key])
+            for key, value in turn.items():
+                if key not in ("role", "content", *NOT_FOR_TEMPLATES):
+                    self.unused.setdefault(f"a message's {key}", []).append(value)
 
     def prompt_and_reference(self) -> tuple[list[Message], str | None]:
         """The turns before the last answer, and that answer's text. The turns are empty if the row is no chat."""
         if self.messages is None:
             if self.text is None or self.label is None:
                 return [], None
-            system = [{"role": "system", "content": self.system}] if self.system else []
+            system: list[Message] = [{"role": "system", "content": self.system}] if self.system else []
             text = "\n\n".join(filter(None, [self.text, self.text_pair]))
             return [*system, {"role": "user", "content": text}], self.label
         chat = self.messages + (self.chosen or [])
-        turns = [dict(for_template(turn)) for turn in chat]
+        turns = [for_template(turn) for turn in chat]
         if not turns or turns[-1]["role"] != "assistant":
             return turns, None
         answer, given = turns.pop()["content"], chat[-1].get("prefill", 0)

@@ -54,7 +54,7 @@ class ChatMasker:
             if prefill is None or is_still_thinking(prefill):
                 text = self.template.render(chat, tools, prompt=True)
             else:  # As in training, after whatever the template writes before an answer.
-                answer = {"role": "assistant", "content": slot(0)}
+                answer: Message = {"role": "assistant", "content": slot(0)}
                 text = "".join(last_turn(self.template, [*chat, answer], tools)).rpartition(slot(0))[0]
             text = respell(text)
             self._counts.update(sorted(check_context(text, chat, tools) | missing_labels(text, chat)))

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from hftrain.chat.template import REMEDY, Tools
-from hftrain.records import BadRow, Message
+from hftrain.records import BadRow, Message, ToolCall
 from hftrain.rows.tools import function_of
 
 _THINK_TAG = re.compile(r"</?think>")
@@ -66,7 +66,7 @@ def check_answer(text: str, turn: Message) -> None:
     _check_calls(text, turn.get("tool_calls", []))
 
 
-def _check_calls(text: str, calls: list[dict[str, Any]]) -> None:
+def _check_calls(text: str, calls: list[ToolCall]) -> None:
     for name, count in Counter(call["function"]["name"] for call in calls).items():
         if text.count(name) < count:
             raise BadRow(f"the chat template leaves out {'one of the calls' if count > 1 else 'a tool call'}. {REMEDY}")

@@ -52,7 +52,7 @@ class Prompts:
         messages, reference = record.prompt_and_reference()
         if not (messages or record.text):
             raise RowError(record.place, "it has no prompt. Name its column with data.columns.prompt=.")
-        messages = messages or [{"role": "user", "content": record.text}]
+        messages = messages or [{"role": "user", "content": record.text or ""}]
         if self.system and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": self.system}, *messages]
         try:

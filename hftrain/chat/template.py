@@ -8,7 +8,7 @@ from typing import Any
 
 from hftrain.chat.tokens import any_of, shared_length
 from hftrain.errors import UserError
-from hftrain.records import BadRow, Message, for_template
+from hftrain.records import BadRow, Message, ToolCall, for_template
 
 REMEDY = "Give a template that supports it with model.chat_template."
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -86,7 +86,7 @@ class ChatTemplate:
         chat[2] |= {"name": "f", "tool_call_id": "call12345"}
         texts = [self.reasoning_sample or ""]
         for arguments, content, turns in product(({"a": "b"}, '{"a": "b"}'), ("", slot(1)), (2, 4)):
-            call = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": arguments}}
+            call: ToolCall = {"id": "call12345", "type": "function", "function": {"name": "f", "arguments": arguments}}
             chat[1] |= {"content": content, "tool_calls": [call]}
             for tools in ([{"type": "function", "function": schema}], None):
                 with contextlib.suppress(BadRow):
@@ -94,17 +94,10 @@ class ChatTemplate:
         return "".join(texts)
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        messages = [for_template(turn) for turn in messages]
-        if self._reasoning_key != "reasoning_content":
-            messages = [
-                {self._reasoning_key if key == "reasoning_content" else key: value for key, value in turn.items()}
-                for turn in messages
-            ]
-        if self._takes_parts:
-            messages = [turn | {"content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+        turns = [self._in_own_format(turn) for turn in messages]
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools, tokenize=False, add_generation_prompt=prompt, **self._options
+                turns, tools, tokenize=False, add_generation_prompt=prompt, **self._options
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise TemplateRefusal(f"the chat template refuses it ({str(error).rstrip('.')}). {REMEDY}") from None
@@ -113,11 +106,11 @@ class ChatTemplate:
         """Move what the template would refuse or leave out to where it is kept."""
         if not self._takes_system and [turn["role"] for turn in messages[:2]] == ["system", "user"]:
             self.counts["system_in_user_turn"] += 1
-            content = "\n\n".join(filter(None, [turn["content"] for turn in messages[:2]]))
+            content = "\n\n".join(filter(None, [for_template(turn)["content"] for turn in messages[:2]]))
             messages = [messages[1] | {"content": content}, *messages[2:]]
         if not self.reasoning_sample and any("reasoning_content" in turn for turn in messages):
             self.counts["reasoning_in_answer"] += 1
-            messages = [dict(turn) for turn in messages]
+            messages = [turn.copy() for turn in messages]
             for turn in messages:
                 if reasoning := turn.pop("reasoning_content", None):
                     turn["content"] = f"<think>\n{reasoning}\n</think>\n\n{turn['content']}"
@@ -143,6 +136,12 @@ class ChatTemplate:
         """The control token that the text ends with."""
         matches = self.control.findall(text[-200:])
         return matches[-1] if matches and text.endswith(matches[-1]) else None
+
+    def _in_own_format(self, message: Message) -> dict[str, Any]:
+        """With the template's own key for reasoning, and with a list of parts if it takes no string."""
+        keys = for_template(message).items()
+        turn = {self._reasoning_key if key == "reasoning_content" else key: value for key, value in keys}
+        return turn | {"content": [{"type": "text", "text": turn["content"]}]} if self._takes_parts else turn
 
     def _shows(self, messages: list[Message]) -> bool:
         try:

@@ -41,8 +41,9 @@ def _marked(turn: Message, everything: bool, skip_space: bool) -> Message:
     if everything and turn.get("weight") is TURNED_OFF:
         if "tool_calls" in turn:
             raise BadRow("data.train_on=everything cannot leave out a turn with tool calls. Set data.train_on=answers.")
-        thought = {"reasoning_content": _OFF + turn["reasoning_content"] + _ON} if "reasoning_content" in turn else {}
-        turn, stretches = turn | thought, [(0, len(content))]
+        if "reasoning_content" in turn:
+            turn = turn | {"reasoning_content": _OFF + turn["reasoning_content"] + _ON}
+        stretches = [(0, len(content))]
     elif not everything and not (turn["role"] == "assistant" and turn.get("weight", 1)):
         return turn
     given = 0 if everything else turn.get("prefill", 0)

@@ -91,7 +91,8 @@ def _trained_system_prompt(data: DataConfig) -> str | None:
         return data.system
     try:
         firsts = [
-            (record.messages or [{}])[0] for record in islice(read_records(data, purpose=QUESTIONS), _ROWS_TO_COMPARE)
+            (record.messages or [record.last_turn])[0]
+            for record in islice(read_records(data, purpose=QUESTIONS), _ROWS_TO_COMPARE)
         ]
     except UserError:
         log.warning("The training data is not here, so its system prompt is unknown. Give one with data.system=.")

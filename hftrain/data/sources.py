@@ -21,6 +21,7 @@ from hftrain.readers.remote import download, hub_download, hub_splits, public_ur
 from hftrain.records import BadRow, Record, RowError
 from hftrain.rows.cells import plain_name
 from hftrain.rows.columns import ALIASES, ID
+from hftrain.rows.file_options import file_options
 from hftrain.rows.hints import missing_details, override, with_details
 from hftrain.rows.purpose import CHATS, Purpose
 from hftrain.rows.shapes import Shaper
@@ -93,8 +94,9 @@ class Source:
     ) -> Iterator[tuple[int, int, Record | RowError]]:
         """Each row's record or error, after the index of its file and its index in that file."""
         shaper, bookmark = Shaper(self.config, self.purpose), bookmark or Bookmark()
+        options = file_options(self.config, self.purpose)
         for index, file in enumerate(self.files[first_file:], first_file):
-            rows = read_file(file.path or hub_download(file.name), self.config, file.name, bookmark)
+            rows = read_file(file.path or hub_download(file.name), options, file.name, bookmark)
             if "paragraphs" not in self.config.columns.model_dump_json():
                 rows = one_question_a_row(rows, bookmark)
             is_document = self.config.format in ("text", "lines") or suffix(file.name) in DOCUMENT_SUFFIXES

@@ -146,7 +146,7 @@ def _sample(records: Iterable[Record], limit: int | None) -> list[Record]:
 
 
 def _whole_answer(question: Question) -> str:
-    turn = (question.record.chosen or question.record.messages or [{}])[-1]
+    turn = question.record.last_turn
     calls = json.dumps(turn["tool_calls"]) if turn.get("tool_calls") else ""
     return f"{turn.get('reasoning_content') or ''}{question.reference}{calls}"
 

@@ -31,7 +31,7 @@ class MlmEncoder(Encoder):
     def encode(self, record: Record) -> list[Example]:
         if self.tokenizer.mask_token_id is None:
             raise UserError("method=mlm_u needs a tokenizer with a mask token, as BERT and RoBERTa have.")
-        last = ((record.messages or []) + (record.chosen or []) or [{}])[-1]
+        last = record.last_turn
         if last.get("off"):
             raise BadRow("method=mlm_u trains whole answers, but this one has a part turned off.")
         if last.get("role") == "assistant" and not last.get("weight", 1):

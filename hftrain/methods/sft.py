@@ -97,7 +97,7 @@ class SftEncoder(Encoder):
         if isinstance(record.columns.copy().get(record.parts.get("label", "")), dict | list):
             record.notes.add("written_as_json")
         prompt, label = record.prompt_and_reference()
-        return [*prompt, {"role": "assistant", "content": label}]
+        return [*prompt, {"role": "assistant", "content": label or ""}]
 
     @cached_property
     def _escape(self) -> Escaper:

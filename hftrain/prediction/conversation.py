@@ -47,7 +47,7 @@ class Chat:
 
     def converse(self, out: TextIO) -> None:
         """Answer each line of stdin. Each model has a history of its own."""
-        system = [{"role": "system", "content": self.prompts.system}] if self.prompts.system else []
+        system: list[Message] = [{"role": "system", "content": self.prompts.system}] if self.prompts.system else []
         histories: dict[str, list[Message]] = {name: list(system) for name in self.models}
         for turn, line in enumerate(_typed_lines()):
             if line == "/reset" or not self.prompts.masker:
@@ -55,7 +55,7 @@ class Chat:
             for name, history in histories.items() if line != "/reset" else ():
                 if len(histories) > 1:
                     print(f"{name}: ", end="", file=out, flush=True)
-                asked = [*history, {"role": "user", "content": line}]
+                asked: list[Message] = [*history, {"role": "user", "content": line}]
                 if reply := self._stream(name, asked, turn, out):
                     history[:] = [*asked, {"role": "assistant", "content": reply}]
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from hftrain.config.data import ReadOptions
 from hftrain.errors import UserError
 from hftrain.readers.decoding import READ_ERRORS, UNDECODED, bounded_lines, is_undecoded, open_bytes, open_text
 from hftrain.readers.json_files import read_json
 from hftrain.readers.json_rows import Bookmark
 from hftrain.readers.limits import MAX_ROW_CHARACTERS, TOO_LONG
+from hftrain.readers.options import FileOptions
 from hftrain.readers.tables import find_layout, read_delimited
 from hftrain.readers.workbooks import read_workbook
 from hftrain.records import Row, RowError
@@ -33,7 +33,7 @@ def suffix(name: str) -> str:
 
 
 def read_file(
-    path: Path, options: ReadOptions, name: str | None = None, bookmark: Bookmark | None = None
+    path: Path, options: FileOptions, name: str | None = None, bookmark: Bookmark | None = None
 ) -> Iterator[Row | RowError]:
     name = name or str(path)
     try:
@@ -55,7 +55,7 @@ def read_file(
         raise UserError(f"Cannot read {name}: {error}. Check that the file is whole and readable.") from error
 
 
-def _read_text(path: Path, name: str, options: ReadOptions, bookmark: Bookmark) -> Iterator[Row | RowError]:
+def _read_text(path: Path, name: str, options: FileOptions, bookmark: Bookmark) -> Iterator[Row | RowError]:
     with open_text(path, options.encoding, name) as file:
         head = _head(file, name)
     if head[:1000].count("\0") > 3:
@@ -83,7 +83,7 @@ def _head(file: IO[str], name: str) -> str:
     return head
 
 
-def _kind(name: str, head: str, options: ReadOptions) -> str:
+def _kind(name: str, head: str, options: FileOptions) -> str:
     ending = suffix(name)
     if re.match(r'\s*(\[\s*)*\{\s*"', head):
         return "json"

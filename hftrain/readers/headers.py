@@ -7,19 +7,16 @@ from dataclasses import dataclass
 from itertools import islice, zip_longest
 from typing import TypeVar
 
-from hftrain.config.data import Columns
 from hftrain.errors import UserError
 from hftrain.readers.decoding import UNDECODED, is_undecoded
 from hftrain.readers.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from hftrain.readers.notices import excerpt, warn_once
+from hftrain.readers.options import ColumnNames, plain_name
 from hftrain.records import Row, RowError
-from hftrain.rows.fields import named_fields, path_of
-from hftrain.rows.shapes import known_names, plain_name
 
 SAMPLE_ROWS = 50
 MAX_SAMPLE_ROWS = 10_000  # With the blank ones.
 _LONGEST_NAME = 200
-_USUAL_NAMES = known_names(Columns())
 _CAPTION = re.compile(r"^#|:$|\w \d{4}\b")
 _RULE = re.compile(r"[\s:]*(---|===)[-=+:\s]*")
 _T = TypeVar("_T")
@@ -65,10 +62,9 @@ def first_rows(rows: Iterable[_T], is_blank: Callable[[_T], object]) -> list[_T]
     return sample
 
 
-def find_header(table: list[list[str]], columns: Columns) -> Header:
+def find_header(table: list[list[str]], names: ColumnNames) -> Header:
     """The header among a table's first rows: the first row, unless it is a title."""
-    named = _configured_names(columns)
-    known = known_names(columns) | named
+    named, known = names.configured, names.usual | names.configured
     rows = []
     for index, cells in enumerate(table):
         if filled := {column: cell.strip() for column, cell in enumerate(cells, 1) if cell.strip()}:
@@ -81,11 +77,6 @@ def find_header(table: list[list[str]], columns: Columns) -> Header:
         return Header(rival.index, rival.known, rival.named, _TWO_HEADERS.format(excerpt(", ".join(best.cells))))
     is_data = not best.named and _looks_like_data(table[best.index], table[best.index + 1 :], known)
     return Header(best.index, best.known, best.named, _NO_HEADER if is_data else "")
-
-
-def _configured_names(columns: Columns) -> set[str]:
-    fields = [field for _, spec in columns if spec for field in named_fields(spec)]
-    return {name for field in fields for name in (plain_name(field), path_of(field)[0])}
 
 
 def _choose(rows: list[_Row]) -> tuple[_Row, _Row | None]:
@@ -144,7 +135,7 @@ def _is_rival(best: _Row, row: _Row, after_gap: bool) -> bool:
     return row.known >= 2 or len(row.cells) == len(best.cells) == 1
 
 
-def _looks_like_data(first: list[str], below: list[list[str]], known: set[str]) -> bool:
+def _looks_like_data(first: list[str], below: list[list[str]], known: frozenset[str]) -> bool:
     """Whether a table has no header. Its first row then reads like the others."""
     rest = [row for row in below if row != first]
     columns = [
@@ -163,7 +154,9 @@ def _looks_like_data(first: list[str], below: list[list[str]], known: set[str]) 
     )
 
 
-def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bool = False) -> Iterator[Row | RowError]:
+def named_rows(
+    rows: Iterable[tuple[str, list[str]]], header: Header, known: ColumnNames, ragged: bool = False
+) -> Iterator[Row | RowError]:
     """The rows below the header, from each row's place and cells. Rows of a `ragged` table may end early."""
     rows = iter(rows)
     titles = [text for _, cells in islice(rows, header.index) if (text := " ".join(cells).strip())]
@@ -180,7 +173,7 @@ def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bo
         warn_once(f"{top} is taken for the names of the columns. If it is data, add a line of names above it.")
     unnamed = [column for column, name in enumerate(names) if not name]
     plain = _plain_names(first)
-    starts = {name.strip().casefold()[:4] for name in ("", *first, *_USUAL_NAMES)}  # Rules out most rows quickly.
+    starts = {name.strip().casefold()[:4] for name in ("", *first, *known.usual)}  # Rules out most rows quickly.
     notices: dict[str, str] = {}  # The first place of each.
     is_below_header = True
 
@@ -207,7 +200,7 @@ def named_rows(rows: Iterable[tuple[str, list[str]]], header: Header, ragged: bo
             remedy = "Name the column." if ragged else 'Put "quotes" around a cell that has a separator or line break.'
             yield RowError(place, f"it has {len(cells)} cells, but the header has {len(names)}. {remedy}")
         else:
-            if len(words) == header.known == len(names) > 1 and len(_USUAL_NAMES.intersection(words)) == len(words):
+            if len(words) == header.known == len(names) > 1 and len(known.usual.intersection(words)) == len(words):
                 tell(place, "looks like another header, but is read as data. If it is one, start a new file with it.")
             for column in [column for column in unnamed if "".join(cells[column : column + 1]).strip()]:
                 unnamed.remove(column)

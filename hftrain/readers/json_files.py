@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from hftrain.config.data import ReadOptions
 from hftrain.errors import UserError
 from hftrain.readers.json_layouts import MAX_WRAPPER_DEPTH, WRAPPERS, is_object_row, is_row, path_to_rows, table_rows
 from hftrain.readers.json_rows import DECODER, Bookmark, checked_row, read_lines
@@ -19,6 +18,7 @@ from hftrain.readers.limits import (
     TOO_LONG,
 )
 from hftrain.readers.notices import listed, warn_once
+from hftrain.readers.options import FileOptions
 from hftrain.records import BadRow, Row, RowError, is_chat, is_message
 
 _MAX_KEYS = 500_000
@@ -28,7 +28,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_json(
-    file: IO[str], name: str, head: str, bookmark: Bookmark, options: ReadOptions
+    file: IO[str], name: str, head: str, bookmark: Bookmark, options: FileOptions
 ) -> Iterator[Row | RowError]:
     # The second line decides too, so that a broken first line is one bad row and not a broken file.
     lines = [line.rstrip() for line in head.lstrip("\n").split("\n", 50) if line.strip()]
@@ -49,7 +49,7 @@ def _starts_with_long_value(lines: list[str]) -> bool:
 class _Values:
     """Reads the values of a JSON file one at a time, so that a large array is never in memory at once."""
 
-    def __init__(self, file: IO[str], name: str, options: ReadOptions) -> None:
+    def __init__(self, file: IO[str], name: str, options: FileOptions) -> None:
         self.file, self.name, self.options = file, name, options
         self.buffer, self.at, self.line = "", 0, 1
         self.keys = 0
@@ -73,7 +73,7 @@ class _Values:
         else:
             value, text = self._take(place)
             row, is_alone = checked_row(place, value, text), not self._peek()
-            table = table_rows(value, self.options.columns, self.name) if is_alone and not self.options.literal else []
+            table = table_rows(value, self.options.names, self.name) if is_alone and not self.options.literal else []
         if table:
             if isinstance(row, RowError):
                 raise UserError(str(row))  # Skipping it would leave out the whole table.
@@ -81,7 +81,7 @@ class _Values:
             yield from ((f"{self.name}, row {number}", values) for number, values in enumerate(table, 1))
             return
         try:
-            path = path_to_rows(value, self.options.columns) if is_alone else ()
+            path = path_to_rows(value, self.options.names) if is_alone else ()
         except BadRow as cause:
             raise UserError(f"{self.name}: {cause}") from None
         if path:

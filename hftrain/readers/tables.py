@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import IO
 
-from hftrain.config.data import ReadOptions
 from hftrain.errors import UserError
 from hftrain.readers.decoding import BLANK, bounded_lines
 from hftrain.readers.headers import MAX_SAMPLE_ROWS, SAMPLE_ROWS, Header, find_header, first_rows, named_rows
 from hftrain.readers.limits import MAX_SKIPPED_CHARACTERS, TOO_LONG
+from hftrain.readers.options import FileOptions
 from hftrain.records import Row, RowError
 
 csv.field_size_limit(MAX_SKIPPED_CHARACTERS)
@@ -33,7 +33,7 @@ class Layout:
     """The share of the sampled rows that are as wide as the header."""
 
 
-def find_layout(head: str, options: ReadOptions) -> Layout:
+def find_layout(head: str, options: FileOptions) -> Layout:
     """The delimiter and header that explain the start of the file best."""
     blank = head.count("\n", 0, _BLANK_START.match(head).end())  # type: ignore[union-attr]
     lines = first_rows(head.split("\n", blank + MAX_SAMPLE_ROWS)[blank:], BLANK.fullmatch)
@@ -41,7 +41,7 @@ def find_layout(head: str, options: ReadOptions) -> Layout:
     for delimiter in options.delimiter or ",\t;|":
         # Line by line, so that a stray quote in a title cannot swallow the header.
         rows = [next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), []) for line in lines]
-        header = find_header(rows, options.columns)
+        header = find_header(rows, options.names)
         below = [row for row in _sample(lines[header.index + 1 :], delimiter) if any(row)]
         width = len(rows[header.index])
         regular = sum(len(row) == width for row in below) / max(len(below), 1)
@@ -56,9 +56,9 @@ def find_layout(head: str, options: ReadOptions) -> Layout:
     return max(layouts, key=merit)
 
 
-def read_delimited(file: IO[str], name: str, head: str, options: ReadOptions) -> Iterator[Row | RowError]:
+def read_delimited(file: IO[str], name: str, head: str, options: FileOptions) -> Iterator[Row | RowError]:
     layout = find_layout(head, options)
-    return named_rows(_split_lines(file, name, head, layout, options.quotes), layout.header)
+    return named_rows(_split_lines(file, name, head, layout, options.quotes), layout.header, options.names)
 
 
 def _sample(lines: list[str], delimiter: str) -> list[list[str]]:

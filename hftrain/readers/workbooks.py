@@ -7,14 +7,12 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
-from hftrain.config.data import ReadOptions
 from hftrain.errors import UserError
 from hftrain.readers.headers import find_header, first_rows, named_rows
 from hftrain.readers.notices import listed, warn_once
+from hftrain.readers.options import FileOptions, plain_name
 from hftrain.readers.workbook_survey import Survey, survey_sheets
 from hftrain.records import Row, RowError
-from hftrain.rows.columns import LONE_LABELS
-from hftrain.rows.shapes import known_names, plain_name
 
 # How Excel writes a control character, such as a tab.
 _ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
@@ -24,7 +22,7 @@ class _Error(str):
     """What a formula that failed shows, such as #N/A."""
 
 
-def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[Row | RowError]:
+def read_workbook(file: IO[bytes], name: str, options: FileOptions) -> Iterator[Row | RowError]:
     import openpyxl
 
     try:
@@ -37,7 +35,7 @@ def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[
                 survey = surveys[sheet.title]
                 rows = _sheet_rows(sheet, survey)
                 sample = first_rows(rows, lambda row: not row[1])
-                header = find_header([cells for _, cells in sample], options.columns)
+                header = find_header([cells for _, cells in sample], options.names)
                 tables[sheet.title] = header, chain(sample, rows)
         titles = [title for title, (header, _) in tables.items() if header.known] or list(tables)
         if len(titles) != 1:
@@ -49,8 +47,8 @@ def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[
         if options.sheet is None and (others := [sheet.title for sheet in filled if sheet.title != title]):
             warn_once(f"{name}: the sheet '{title}' is read, and not {listed(others)}. data.sheet chooses one.")
         header, rows = tables[title]
-        used = known_names(options.columns).union(LONE_LABELS) - set(map(plain_name, options.ignore))
-        yield from (_without_errors(row, used) for row in named_rows(rows, header, ragged=True))
+        named = named_rows(rows, header, options.names, ragged=True)
+        yield from (_without_errors(row, options.names.used) for row in named)
     except UserError:
         raise
     except Exception as error:  # openpyxl lets through whatever its zip and XML readers raise.
@@ -59,7 +57,7 @@ def read_workbook(file: IO[bytes], name: str, options: ReadOptions) -> Iterator[
         ) from error
 
 
-def _without_errors(row: Row | RowError, used: set[str]) -> Row | RowError:
+def _without_errors(row: Row | RowError, used: frozenset[str]) -> Row | RowError:
     if not isinstance(row, RowError):
         for column, text in row[1].items():
             if isinstance(text, _Error) and plain_name(column) in used:

@@ -8,16 +8,12 @@ from functools import lru_cache
 from typing import Any
 
 from hftrain.readers.json_rows import as_written, parse
+from hftrain.readers.options import plain_name
 from hftrain.records import BadRow
 
 _PYTHON_CELL_CHARACTERS = 1_000_000  # Python's parser needs far more memory than the text.
 _ANSWERS = dict.fromkeys(("true", "yes", "y", "on"), True) | dict.fromkeys(("false", "no", "n", "off"), False)
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
-
-
-@lru_cache(4096)
-def plain_name(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
 
 
 @lru_cache(4096)

@@ -27,7 +27,8 @@ def read_chat(row: RowParts, record: Record) -> list[Message]:
 def with_system(row: RowParts, messages: list[Message], default: str | None) -> list[Message]:
     system = row.text("system")
     if not (messages and messages[0]["role"] == "system"):
-        return [{"role": "system", "content": system or default}, *messages] if system or default else messages
+        system = system or default
+        return [{"role": "system", "content": system}, *messages] if system else messages
     if system and system.strip() not in messages[0]["content"]:
         row.leave("system")
     return messages

@@ -4,21 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from hftrain.records import ROLES, BadRow, Message, is_message
+from hftrain.records import ROLES, BadRow, MediaPart, Message, TextPart, ToolCall, is_message
 from hftrain.rows.cells import as_text, snake_name, yes_or_no
+from hftrain.rows.media import MEDIA_TYPES, read_media
 from hftrain.rows.reading import Keys, Reading
 from hftrain.rows.tools import to_call
 
-_MEDIA = (
-    *("image", "image_url", "input_image", "audio", "audio_url", "input_audio", "output_audio", "video", "video_url"),
-    *("document", "file", "input_file", "inline_data", "file_data"),
-)
 # A part's kind is its `type`, or in Bedrock's and Gemini's layouts its key.
 _KINDS = {
     **dict.fromkeys(("tool_use", "function_call", "tool_call"), "call"),
     **dict.fromkeys(("tool_result", "function_response"), "result"),
     **dict.fromkeys(("thinking", "reasoning", "reasoning_content", "reasoning_text", "summary_text"), "reasoning"),
-    **dict.fromkeys(_MEDIA, "media"),
+    **dict.fromkeys(MEDIA_TYPES, "media"),
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("cache_point", "redacted_thinking"), "no text"),
 }
@@ -34,10 +31,18 @@ _MARKS_OF_ALTERNATIVES = {"answer_start", "answer_starts", "aliases", "normalize
 class Content:
     text: str = ""
     reasoning: str = ""
-    calls: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
     off: list[tuple[int, int]] = field(default_factory=list)
     """The stretches of `text` that the row turns off."""
+    parts: list[TextPart | MediaPart] = field(default_factory=list)
+
+    def message(self, role: str) -> Message:
+        """Its text and media as a turn."""
+        message: Message = {"role": role, "content": self.text}
+        if any(part["type"] != "text" for part in self.parts):
+            message["parts"] = self.parts
+        return message
 
 
 class Ambiguous(BadRow):
@@ -77,7 +82,6 @@ def is_part(value: Any) -> bool:
 
 def read_parts(parts: list[Any], path: str, reading: Reading) -> Content:
     content = Content()
-    pieces: list[str] = []
     length = 0
     for part in parts:
         with Keys({"text": part} if isinstance(part, str) else _object(part), path, reading) as keys:
@@ -86,9 +90,10 @@ def read_parts(parts: list[Any], path: str, reading: Reading) -> Content:
             raise BadRow("only a text part can be turned off by itself. Give the whole message a weight of 0.")
         if off:
             content.off.append((length, length + len(text)))
-        pieces.append(text)
+        if text:
+            content.parts.append({"type": "text", "text": text})
         length += len(text)
-    content.text = "".join(pieces)
+    content.text = "".join(part["text"] for part in content.parts if part["type"] == "text")
     return content
 
 
@@ -99,7 +104,7 @@ def _object(part: Any) -> dict[str, Any]:
 
 
 def _read_part(keys: Keys, content: Content) -> str:
-    """Adds the part's reasoning, call or result to the content, and returns its text."""
+    """Adds the part's reasoning, call, result or media to the content, and returns its text."""
     typed = "type" in keys
     name = snake_name(str(keys.take("type"))) if typed else next(filter(keys.__contains__, _KINDS), "unknown")
     kind = "reasoning" if yes_or_no(keys.take("thought")) else _KINDS.get(name)
@@ -107,7 +112,7 @@ def _read_part(keys: Keys, content: Content) -> str:
         raise BadRow(
             f"it has a part of unknown type '{name}'. If the content is data, not parts, set data.literal=true."
         )
-    if kind == "media":
+    if kind == "media" and not keys.reading.media:
         raise BadRow(f"it has a part of type '{name}'. hftrain trains on text only.")
     if not typed:
         keys.reading.notes.add("untyped_parts")
@@ -115,6 +120,8 @@ def _read_part(keys: Keys, content: Content) -> str:
         return as_text(keys.take(name, "text", "content")) or ""
     if kind == "reasoning":
         content.reasoning += reasoning_text(*keys.take_named(name, "text"), keys.reading)
+    elif kind == "media":
+        content.parts.append(read_media(name, keys))
     elif kind in ("call", "result"):
         path, inner = (keys.path, keys.take_rest()) if typed else keys.take_named(name)
         if kind == "call":
@@ -130,6 +137,8 @@ def reasoning_text(path: str, value: Any, reading: Reading) -> str:
             return reasoning_text(*keys.take_named("reasoning_text", "text"), reading)
     if isinstance(value, list):
         content = read_parts(value, path, reading)
+        if "parts" in content.message("assistant"):
+            raise BadRow("its reasoning has a picture or a sound. Move that to the message's content.")
         return content.reasoning + content.text
     return as_text(value) or ""
 
@@ -137,18 +146,22 @@ def reasoning_text(path: str, value: Any, reading: Reading) -> str:
 def read_result(result: dict[str, Any], path: str, reading: Reading) -> Message:
     with Keys(result, path, reading) as keys:
         keys.take("type")
-        names = {"name": keys.take("name"), "tool_call_id": keys.take("tool_use_id", "tool_call_id", "call_id", "id")}
-        text = result_text(*keys.take_named("content", "response", "output"), reading)
-    # A name of None is filled in from the call, once the whole chat has been read.
-    return {"role": "tool", "content": text, "name": None} | {key: str(value) for key, value in names.items() if value}
+        name, call_id = keys.take("name"), keys.take("tool_use_id", "tool_call_id", "call_id", "id")
+        message = result_content(*keys.take_named("content", "response", "output"), reading).message("tool")
+    message["name"] = str(name) if name else None  # None is filled in from the call, once the whole chat is read.
+    if call_id:
+        message["tool_call_id"] = str(call_id)
+    return message
 
 
-def result_text(path: str, value: Any, reading: Reading) -> str:
+def result_content(path: str, value: Any, reading: Reading) -> Content:
     """What a tool returned. Anything but content parts is its data, and is written as JSON."""
-    if not isinstance(value, list) or not value:
-        return as_text(value) or ""
-    parts = [{"text": as_text(item["json"])} if _only(item, "json") else item for item in value]
-    return read_parts(parts, path, reading).text if all(map(is_part, parts)) else as_text(value) or ""
+    items = value if isinstance(value, list) else []
+    parts = [{"text": as_text(item["json"])} if _only(item, "json") else item for item in items]
+    if not (parts and all(map(is_part, parts))):
+        return Content(as_text(value) or "")
+    content = read_parts(parts, path, reading)
+    return Content(content.text, parts=content.parts)
 
 
 def read_content(value: Any, path: str, reading: Reading) -> Content:

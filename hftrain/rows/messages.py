@@ -1,9 +1,9 @@
 """Bring the chats of OpenAI, Anthropic, Bedrock, Gemini, ShareGPT and ms-swift to the layout that templates take."""
 
 import re
-from typing import Any
+from typing import Any, Literal
 
-from hftrain.records import ROLES, TURNED_OFF, BadRow, Message, is_chat
+from hftrain.records import ROLES, TURNED_OFF, BadRow, Message, is_chat, parts_of
 from hftrain.rows.cells import as_text, from_json_cell, snake_name, yes_or_no
 from hftrain.rows.content import (
     SWITCHES,
@@ -13,7 +13,7 @@ from hftrain.rows.content import (
     read_parts,
     read_result,
     reasoning_text,
-    result_text,
+    result_content,
 )
 from hftrain.rows.reading import Keys, Reading
 from hftrain.rows.tools import to_call
@@ -27,7 +27,8 @@ _EXCHANGE = {
     "user": ("human", "user", "input", "question", "query"),
     "assistant": ("assistant", "gpt", "bot", "output", "answer", "response"),
 }
-_UNFINISHED = "unfinished"  # Marks a piece of an answer that the next piece continues, while a chat is being read.
+# Some layouts give an answer's reasoning and each of its calls an entry of its own, to be joined to the answer.
+_Fragment = Literal["reasoning", "call", None]
 
 
 def chat_in(value: Any, path: str, reading: Reading) -> list[Message] | None:
@@ -52,25 +53,31 @@ def to_messages(value: Any, path: str, reading: Reading) -> list[Message]:
     if not isinstance(value, list) or not value:
         raise BadRow('the chat must be a list of messages, such as [{"role": "user", "content": "Hi"}].')
     messages: list[Message] = []
+    last: _Fragment = None
     for number, turn in enumerate(value, 1):
         role = turn.get("role") if isinstance(turn, dict) and len(turn) == 2 else None
-        follows_plain_turn = not messages or len(messages[-1]) == 2
+        follows_plain_turn = not messages or (len(messages[-1]) == 2 and not last)
         if role in ("system", "user", "assistant") and isinstance(turn.get("content"), str) and follows_plain_turn:
             messages.append({"role": role, "content": turn["content"]})
         else:
             try:
-                _add(messages, turn, path, reading)
+                last = _add(messages, last, turn, path, reading)
             except BadRow as cause:
                 raise BadRow(f"message {number}: {cause}") from None
     if any(len(message) > 2 for message in messages):
-        _finish(messages)
+        _name_results(messages)
     return messages
 
 
 def continued(start: Message, rest: Message) -> Message:
     """One answer from its prefill, which the prompt gives, and the rest, which the model writes."""
     given = len(start["content"])
-    answer = {key: value for key, value in start.items() if key not in ("weight", "off")} | rest
+    answer = start.copy()
+    answer.pop("weight", None)
+    answer.pop("off", None)
+    answer |= rest
+    if "parts" in answer:
+        answer["parts"] = parts_of(start) + parts_of(rest)
     if "off" in rest:
         answer["off"] = [(begin + given, end + given) for begin, end in rest["off"]]
     if "reasoning_content" in start and "reasoning_content" in rest:
@@ -80,7 +87,7 @@ def continued(start: Message, rest: Message) -> Message:
 
 def as_messages(role: str, content: Content) -> list[Message]:
     """The turn with this content, after the tool results that it carries."""
-    message: Message = {"role": role, "content": content.text}
+    message = content.message(role)
     if role != "assistant" and (content.calls or content.reasoning):
         raise BadRow(f"a {role} turn has {'a tool call' if content.calls else 'reasoning'}. Only an answer may.")
     if role == "assistant" and content.results:
@@ -91,25 +98,32 @@ def as_messages(role: str, content: Content) -> list[Message]:
         message["tool_calls"] = content.calls
     if content.off:
         message["off"] = content.off
-    return content.results + ([message] if content.text or not content.results else [])
+    return content.results + ([message] if content.text or content.parts or not content.results else [])
 
 
-def _add(messages: list[Message], turn: Any, path: str, reading: Reading) -> None:
+def _add(messages: list[Message], last: _Fragment, turn: Any, path: str, reading: Reading) -> _Fragment:
+    """Add an entry to the chat, and say which fragment of an answer it was. `last` says that of the entry before."""
     if not isinstance(turn, dict):
         raise BadRow('it must be an object with "role" and "content".')
     with Keys(turn, path, reading) as keys:
         speaker = keys.take("role", "from", "author", "speaker")
         speaker = str(speaker.get("role") if isinstance(speaker, dict) else speaker or "").strip().lower()
+        fragment: _Fragment = "call" if speaker == "tool_call" else None
         if speaker or "parts" in keys:
             new = _spoken(speaker or "user", keys)  # Gemini may leave out a lone user's role.
+        elif "type" in keys:
+            new, fragment = _item(keys)
         else:
-            new = _item(keys) if "type" in keys else _exchange(keys)
+            new = _exchange(keys)
     before = messages[-1] if messages and messages[-1]["role"] == new[0]["role"] == "assistant" else None
     if before and before.get("prefill") == len(before["content"]):
         messages[-1] = continued(before, new.pop(0))
-    elif before and (before.get(_UNFINISHED) == "reasoning" or new[0].get(_UNFINISHED) == "call"):
-        _join(before, new.pop(0))
+    elif before and (last == "reasoning" or fragment == "call"):
+        if last != "reasoning" and before.get("weight", 1) != new[0].get("weight", 1):
+            raise BadRow("one answer's text and calls have different weights. Give them the same.")
+        messages[-1] = _joined(before, new.pop(0))
     messages += new
+    return fragment
 
 
 def _spoken(speaker: str, keys: Keys) -> list[Message]:
@@ -123,7 +137,7 @@ def _spoken(speaker: str, keys: Keys) -> list[Message]:
     elif has_parts:
         content = read_parts(value if isinstance(value, list) else [value], path, reading)
     elif role == "tool" and not _holds_results(value):
-        content = Content(result_text(path, value, reading))
+        content = result_content(path, value, reading)
     else:
         content = read_content(None if calls and value == [] else value, path, reading)
     for name, listed in calls:
@@ -144,7 +158,10 @@ def _spoken(speaker: str, keys: Keys) -> list[Message]:
 
     messages = as_messages(role, content)
     message = messages[-1]
-    message |= {key: str(keys.take(key)) for key in ("name", "tool_call_id") if key in keys}
+    if "name" in keys:
+        message["name"] = str(keys.take("name"))
+    if "tool_call_id" in keys:
+        message["tool_call_id"] = str(keys.take("tool_call_id"))
     has_weight = any(name in keys for name in SWITCHES)
     if is_turned_off(keys):
         message["weight"] = TURNED_OFF
@@ -152,8 +169,6 @@ def _spoken(speaker: str, keys: Keys) -> list[Message]:
         reading.notes.add("weight_on_a_prompt")
     if role == "assistant" and yes_or_no(keys.take("prefix", "partial")):
         message["prefill"] = len(message["content"])
-    if speaker == "tool_call":
-        message[_UNFINISHED] = "call"
     if "type" in keys and (kind := keys.take_named("type"))[1] != "message":
         reading.leave(*kind)
     return messages
@@ -164,18 +179,20 @@ def _holds_results(value: Any) -> bool:
     return first.get("type") == "tool_result" or "tool_result" in map(snake_name, first)
 
 
-def _item(keys: Keys) -> list[Message]:
+def _item(keys: Keys) -> tuple[list[Message], _Fragment]:
     """An item of OpenAI's Responses layout, in which calls, their results and reasoning have no role."""
     kind = keys.take("type")
     if kind == "function_call_output":
-        return [read_result(keys.take_rest(), keys.path, keys.reading)]
-    message: Message = {"role": "assistant", "content": ""} | ({"weight": TURNED_OFF} if is_turned_off(keys) else {})
+        return [read_result(keys.take_rest(), keys.path, keys.reading)], None
+    message: Message = {"role": "assistant", "content": ""}
+    if is_turned_off(keys):
+        message["weight"] = TURNED_OFF
     if kind == "function_call":
-        return [message | {"tool_calls": [to_call(keys.take_rest(), keys.path, keys.reading)], _UNFINISHED: "call"}]
+        return [message | {"tool_calls": [to_call(keys.take_rest(), keys.path, keys.reading)]}], "call"
     if kind == "reasoning":
         text = reasoning_text(*keys.take_named("content"), keys.reading)
         text = text or reasoning_text(*keys.take_named("summary"), keys.reading)
-        return [message | ({"reasoning_content": text} if text else {}) | {_UNFINISHED: "reasoning"}]
+        return [message | {"reasoning_content": text} if text else message], "reasoning"
     raise BadRow(f"it has no role, and its type '{kind}' is unknown. Give it a role: user, assistant or tool.")
 
 
@@ -192,14 +209,16 @@ def _exchange(keys: Keys) -> list[Message]:
     return messages
 
 
-def _join(answer: Message, more: Message) -> None:
-    """Some layouts give an answer's reasoning, its text and each of its calls an entry of its own."""
-    if answer.get("weight", 1) != more.get("weight", 1) and answer.get(_UNFINISHED) != "reasoning":
-        raise BadRow("one answer's text and calls have different weights. Give them the same.")
-    answer.pop(_UNFINISHED, None)
-    for key, value in more.items():
-        joins = key in ("content", "reasoning_content", "tool_calls") and key in answer
-        answer[key] = answer[key] + value if joins else value
+def _joined(start: Message, more: Message) -> Message:
+    """One answer from two fragments of it."""
+    answer = start | more | {"content": start["content"] + more["content"]}
+    if "reasoning_content" in answer:
+        answer["reasoning_content"] = start.get("reasoning_content", "") + more.get("reasoning_content", "")
+    if "tool_calls" in answer:
+        answer["tool_calls"] = start.get("tool_calls", []) + more.get("tool_calls", [])
+    if "parts" in answer:
+        answer["parts"] = parts_of(start) + parts_of(more)
+    return answer
 
 
 def _detail_off(path: str, detail: Any, text: str) -> list[tuple[int, int]]:
@@ -223,12 +242,12 @@ def _detail_off(path: str, detail: Any, text: str) -> list[tuple[int, int]]:
     return off
 
 
-def _finish(messages: list[Message]) -> None:
+def _name_results(messages: list[Message]) -> None:
     """Give each tool result the name of its call, which many templates write."""
     names: dict[str, str] = {}
     for message in messages:
-        message.pop(_UNFINISHED, None)
         names |= {str(call["id"]): call["function"]["name"] for call in message.get("tool_calls", []) if "id" in call}
         if message.get("name", "") is None:
             del message["name"]
-            message |= {"name": names[known]} if (known := message.get("tool_call_id")) in names else {}
+            if (known := message.get("tool_call_id")) in names:
+                message["name"] = names[known]

@@ -18,6 +18,8 @@ class Reading:
     ignored: frozenset[str] = frozenset()
     in_table: bool = False
     """The row is from a CSV file or a workbook, where every value is text."""
+    media: bool = False
+    """Keep a message's pictures and sounds as its `parts`. Otherwise they make a bad row."""
     unused: dict[str, list[Any]] = field(default_factory=dict)
     """The values that play no part, by column or key, such as `source` or `messages.timestamp`."""
     notes: set[str] = field(default_factory=set)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hftrain.config.data import Columns, ReadOptions
+from hftrain.config.data import ReadOptions
 from hftrain.records import IGNORE, BadRow, Message, Record
 from hftrain.rows.cells import as_text, from_json_cell, plain_name
 from hftrain.rows.chats import read_chat, with_system
-from hftrain.rows.columns import ALIASES, find_parts, looked_into
-from hftrain.rows.fields import Getter, Path, getter, inside, named_fields, paths, remainder
+from hftrain.rows.columns import find_parts, looked_into
+from hftrain.rows.fields import Getter, Path, getter, inside, paths, remainder
 from hftrain.rows.hints import column_hint
 from hftrain.rows.messages import chat_in
 from hftrain.rows.purpose import CHATS, Purpose
@@ -16,12 +16,6 @@ from hftrain.rows.reading import Reading, key_name
 from hftrain.rows.row_parts import RowParts
 from hftrain.rows.tools import to_tools
 from hftrain.rows.transcripts import read_transcript
-
-
-def known_names(columns: Columns) -> set[str]:
-    """The names that mark a table's header."""
-    chosen = [field for _, spec in columns if spec for field in named_fields(spec)]
-    return {plain_name(name) for names in (*ALIASES.values(), chosen) for name in names}
 
 
 @dataclass

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from hftrain.readers.json_rows import as_written
-from hftrain.records import BadRow, Message
+from hftrain.records import BadRow, Message, ToolCall
 from hftrain.rows.cells import from_json_cell, snake_name
 from hftrain.rows.reading import Keys, Reading
 
@@ -39,7 +39,7 @@ def _with_parameters(tool: Tool) -> Tool:
     return renamed
 
 
-def to_call(call: Any, path: str, reading: Reading) -> dict[str, Any]:
+def to_call(call: Any, path: str, reading: Reading) -> ToolCall:
     if not isinstance(call := from_json_cell(call, "a tool call"), dict):
         raise BadRow('a tool call must have "name" and "arguments".')
     with Keys(call, path, reading) as keys:
@@ -55,8 +55,8 @@ def to_call(call: Any, path: str, reading: Reading) -> dict[str, Any]:
     # OpenAI stores the arguments as JSON text, which templates would quote again. Exports often encode that twice.
     while isinstance(arguments, str):
         arguments = from_json_cell(arguments, "a tool call's arguments")
-    call = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
-    return {"id": identity} | call if identity else call
+    found: ToolCall = {"type": "function", "function": {"name": name, "arguments": arguments or {}}}
+    return {"id": identity, **found} if identity else found
 
 
 def function_of(tool: Tool) -> Tool:

@@ -26,6 +26,7 @@ from hftrain.errors import UserError
 from hftrain.readers.files import read_file
 from hftrain.readers.json_rows import Bookmark
 from hftrain.readers.limits import MAX_NESTING
+from hftrain.rows.file_options import file_options
 from tests.data.saved import PAIRS, arrow, lines, objects, parquet, table, workbook
 
 CASES = Path(__file__).parents[3] / "shared/cases/inputs"
@@ -340,7 +341,7 @@ def test_a_formula_with_no_saved_value_is_not_an_empty_cell(pairs):
 @pytest.mark.parametrize("library", [gzip, bz2, lzma, zstd])
 def test_a_compressed_file_is_read_on_from_a_bookmark(tmp_path, library):
     (path := tmp_path / "a.jsonl").write_bytes(library.compress(lines(PAIRS * 500).encode()))
-    rows = read_file(path, DataConfig(), bookmark=(bookmark := Bookmark()))
+    rows = read_file(path, file_options(DataConfig()), bookmark=(bookmark := Bookmark()))
     assert len(list(islice(rows, 2001))) == 2001
-    rest = read_file(path, DataConfig(), bookmark=Bookmark(*bookmark.tell()))
+    rest = read_file(path, file_options(DataConfig()), bookmark=Bookmark(*bookmark.tell()))
     assert [values for _, values in rest] == objects(PAIRS * 500)[2001:]

@@ -9,6 +9,7 @@ from hftrain.config.data import ReadOptions
 from hftrain.errors import UserError
 from hftrain.readers.files import read_file
 from hftrain.readers.limits import MAX_ROW_CHARACTERS
+from hftrain.rows.file_options import file_options
 from tests.data.saved import PAIRS, lines, objects
 
 
@@ -77,7 +78,7 @@ def test_columns(read, pairs):
 )
 def test_a_single_row_stays_one(tmp_path, row, columns):
     (tmp_path / "a.json").write_text(json.dumps(row, indent=1))
-    assert [values for _, values in read_file(tmp_path / "a.json", ReadOptions(columns=columns))] == [row]
+    assert [values for _, values in read_file(tmp_path / "a.json", file_options(ReadOptions(columns=columns)))] == [row]
 
 
 def test_rows_that_were_encoded_twice(read):

@@ -10,6 +10,7 @@ import pytest
 from hftrain.config.data import ReadOptions
 from hftrain.errors import UserError
 from hftrain.readers.files import read_file
+from hftrain.rows.file_options import file_options
 from tests.data.saved import table, workbook
 
 
@@ -19,7 +20,7 @@ def rows(tmp_path):
 
     def rows(content, name="a.csv", **options):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        found = list(read_file(tmp_path / name, ReadOptions(**options)))
+        found = list(read_file(tmp_path / name, file_options(ReadOptions(**options))))
         for row in found:
             if isinstance(row, UserError):
                 raise row

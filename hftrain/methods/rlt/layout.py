@@ -42,7 +42,7 @@ def is_turned_off(record: Record, counts: Counter[str]) -> bool:
     """Whether the row says that its solution is not to be learnt from. If so, it is counted."""
     if record.messages is not None and is_labelled_false(record):
         counts["dropped_labelled_false"] += 1
-    elif not (record.messages or [{}])[-1].get("weight", 1):
+    elif not (record.messages or [record.last_turn])[-1].get("weight", 1):
         counts["dropped_turned_off"] += 1
     else:
         return False
@@ -110,7 +110,9 @@ class WarmUpEncoder(SftEncoder):
         question, solution = question_and_solution(record)
         if is_turned_off(record, self.counts):
             return []
-        trace = (record.messages or [{}])[-1].get("reasoning_content") or as_text(record.columns.get("reasoning_trace"))
+        trace = (record.messages or [record.last_turn])[-1].get("reasoning_content") or as_text(
+            record.columns.get("reasoning_trace")
+        )
         if not (trace and trace.strip()):
             raise BadRow(
                 f"RLT's warm-up needs a reasoning_trace. The columns are: {', '.join(record.columns)}. Name it with "

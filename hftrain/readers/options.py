@@ -1,0 +1,44 @@
+"""What a reader is told about a file. `rows.file_options` fills it in from the config and the task."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+
+@lru_cache(4096)
+def plain_name(name: str) -> str:
+    """The form in which column names are compared: `Chat History` as `chat_history`."""
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+@dataclass(frozen=True)
+class ColumnNames:
+    """The plain names by which a header is told from a title, and a JSON row from an object that holds rows."""
+
+    usual: frozenset[str]
+    """Recognised with no setting: hftrain's own names, and the task's."""
+    configured: frozenset[str]
+    """Named in `data.columns`."""
+    declared: frozenset[str]
+    """The task's own columns. One row may have a list in any of them."""
+    used: frozenset[str]
+    """Those that training may read, so that a spreadsheet's #N/A in one makes a bad row."""
+    of_a_row: frozenset[str]
+    """A JSON object with one of these keys is a row."""
+    of_lists: frozenset[str]
+    """One row has a flat list under these, such as a chat. A whole column of them is a list of lists."""
+    picks_list_items: bool
+    """`data.columns` has a field such as `turns.0`, so an object's lists belong to one row."""
+
+
+@dataclass(frozen=True)
+class FileOptions:
+    """All but `names` are the keys of the same name under `data`."""
+
+    names: ColumnNames
+    format: str | None
+    encoding: str | None
+    delimiter: str | None
+    quotes: bool | None
+    sheet: str | None
+    literal: bool
