@@ -1,1 +1,1 @@
-"""The fast pass of a causal model: prefix trees, their attention, the lean head, and the probe that checks them."""
+"""The fast pass of a causal model. Read `layouts` first: it defines items, targets, rows, branches and trunks."""

@@ -48,7 +48,7 @@ class TreeMask:
             return mask_function(0, 0, self.tensor(queries), self.tensor(keys)).cpu().numpy()
 
         if size := settings.get("local_size"):
-            # A multimodal model's own function looks positions up in the row, which lacks its trunk's tokens.
+            # Not `mask_function` for a sliding window: a multimodal model's indexes the row, which lacks the trunk.
             slides = size != getattr(settings.get("config"), "attention_chunk_size", None)
             self.window = Window(size, (lambda queries, keys: queries - keys < size) if slides else allows)
 
@@ -84,6 +84,7 @@ class TreeMask:
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: TreeMask, **kwargs: Any
 ) -> tuple[Tensor, None]:
+    """What each attention layer calls in the place of its usual kernel."""
     mask = attention_mask
     if mask.kernel != "eager" and any(kwargs.get(name) is not None for name in ("softcap", "s_aux")):
         raise NotImplementedError("only the model's own eager attention knows its soft cap and sinks")
@@ -104,15 +105,18 @@ def _attend(
 def _with_trunk(module: nn.Module, key: Tensor, value: Tensor, row: PackedRow) -> tuple[Tensor, Tensor]:
     """Keep a trunk's keys and values, or put them before those of a row that continues it."""
     if row.states is not None and module not in row.states:
-        row.states[module] = [_Kept(key), _Kept(value)]
+        row.states[module] = [_TrunkState(key), _TrunkState(value)]
     if row.trunk is None or row.trunk.states is None:
         return key, value
     keys, values = (kept.live if row.ends_trunk else kept.copy for kept in row.trunk.states[module])
     return torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
 
 
-class _Kept:
-    """Rows add their gradients to `copy`. The last uses `live`, and its backward carries the sum into the trunk."""
+class _TrunkState:
+    """A trunk's keys or values, kept so that backward runs through the trunk only once.
+
+    Its rows use the detached `copy`, where their gradients add up. The last row uses `live`, which passes that sum on.
+    """
 
     def __init__(self, live: Tensor) -> None:
         self.live = live

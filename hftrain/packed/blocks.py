@@ -26,27 +26,28 @@ class Window:
 
     size: int
     allows: Callable[[np.ndarray, np.ndarray], np.ndarray]
-    """From query and key positions."""
+    """Which queries may see which keys, given their positions."""
 
 
 def branch_keys(row: PackedRow, branch: Branch) -> np.ndarray:
-    trunk = row.trunk.input_ids.size if row.trunk else 0
+    """The keys that a branch sees: the trunk's, its ancestors' and its own."""
+    trunk = row.trunk_length
     return np.concatenate([np.arange(trunk), trunk + branch.ancestors, trunk + np.arange(branch.start, branch.stop)])
 
 
 def make_blocks(row: PackedRow, smallest: int, window: Window | None, always_mask: bool, ratio: int = 2) -> list[Block]:
-    """A chain that is `ratio` times as long as its ancestors goes through the causal kernel."""
-    trunk = row.trunk.input_ids.size if row.trunk else 0
+    """Short branches are joined up to `smallest` tokens. One `ratio` times as long as its ancestors gets no mask."""
+    trunk = row.trunk_length
     positions = np.concatenate([np.arange(trunk), row.positions])
     subtree_ends = trunk + np.concatenate([np.full(trunk, row.input_ids.size), row.subtree_ends])
     blocks = []
-    for span, is_chain in _spans(row, smallest, trunk):
+    for span, is_one_branch in _spans(row, smallest):
         keys = branch_keys(row, span)
         size = span.stop - span.start
         windowed = window if window and positions[keys].max() >= window.size else None
-        # A causal kernel needs no mask, but also computes the ancestors' rows.
-        worth_it = size >= ratio * (len(keys) - size) or size > LARGEST_MASKED_BLOCK
-        if is_chain and worth_it and not (windowed or always_mask):
+        # A causal kernel needs no mask, but wastes work on queries for the ancestors.
+        causal_is_faster = size >= ratio * (len(keys) - size) or size > LARGEST_MASKED_BLOCK
+        if is_one_branch and causal_is_faster and not (windowed or always_mask):
             blocks.append(Block(size, keys, None))
             continue
         for start in range(trunk + span.start, trunk + span.stop, LARGEST_MASKED_BLOCK):
@@ -61,15 +62,15 @@ def make_blocks(row: PackedRow, smallest: int, window: Window | None, always_mas
     return blocks
 
 
-def _spans(row: PackedRow, smallest: int, trunk: int) -> Iterator[tuple[Branch, bool]]:
-    """Branches, with short neighbours joined. In depth-first order, the first has all of their outer ancestors."""
-    span, is_chain = row.branches[0], True
+def _spans(row: PackedRow, smallest: int) -> Iterator[tuple[Branch, bool]]:
+    """Branches, with short neighbours joined. In depth-first order, the first one's ancestors serve for them all."""
+    span, is_one_branch = row.branches[0], True
     for branch in row.branches[1:]:
         # Each block copies its ancestors' keys, so a long prefix calls for larger blocks.
-        room = min(max(smallest, (trunk + len(span.ancestors)) // 2), LARGEST_MASKED_BLOCK)
+        room = min(max(smallest, (row.trunk_length + len(span.ancestors)) // 2), LARGEST_MASKED_BLOCK)
         if branch.stop - span.start <= room:
-            span, is_chain = Branch(span.start, branch.stop, span.ancestors), False
+            span, is_one_branch = Branch(span.start, branch.stop, span.ancestors), False
         else:
-            yield span, is_chain
-            span, is_chain = branch, True
-    yield span, is_chain
+            yield span, is_one_branch
+            span, is_one_branch = branch, True
+    yield span, is_one_branch

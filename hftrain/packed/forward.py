@@ -15,7 +15,7 @@ from hftrain.packed.attention import current_row, tree_attention
 from hftrain.packed.gated import lean_gated_layers
 from hftrain.packed.head import LogitTransform, chunk_size, linear_losses, module_losses
 from hftrain.packed.layouts import Batch, PackedRow, PaddedBatch
-from hftrain.packed.lengths import dynamic_ropes, forget_longest_pass
+from hftrain.packed.lengths import forget_longest_pass, text_config
 
 
 @dataclass
@@ -28,16 +28,20 @@ class Forward:
     kernel: str | None = None
     """The attention kernel for packed rows; None means padded batches."""
     transform: LogitTransform | None = None
-    """None means that the model computes all of its logits itself."""
+    """What the model does to its head's output. None means that it computes all of its logits itself."""
     sharded: bool = False
     checkpointing: bool = False
+
+    @property
+    def vocabulary(self) -> int:
+        return text_config(self.module).vocab_size
 
     @contextmanager
     def attention(self) -> Iterator[None]:
         """Hold this around forward and backward."""
         with ExitStack() as stack:
             if self.kernel:
-                stack.enter_context(tree_attention(self.module.config.get_text_config()))
+                stack.enter_context(tree_attention(text_config(self.module)))
             if self.kernel and not self.sharded:  # Sharded weights are whole only inside their own module's call.
                 stack.enter_context(lora_in_place(self.module))
                 if not self.checkpointing:
@@ -54,9 +58,9 @@ class Forward:
         else:
             with self.head_replaced(lambda hidden, own: self._head_losses(hidden[sources], own, targets, summed)):
                 outputs = self.call(model, batch)
-            losses = outputs["logits"].flatten()
+            losses = outputs["logits"].flatten()  # The replaced head's output.
         if summed and model.training and isinstance(balance := outputs.get("aux_loss"), Tensor):
-            losses = losses + getattr(self.module.config.get_text_config(), "router_aux_loss_coef", 0.0) * balance
+            losses = losses + getattr(text_config(self.module), "router_aux_loss_coef", 0.0) * balance
         return losses
 
     def call(self, model: nn.Module, batch: Batch) -> Any:
@@ -76,11 +80,13 @@ class Forward:
             current_row.reset(token)
 
     @contextmanager
-    def head_replaced(self, replacement: Callable[[Tensor, Any], Tensor], untouched: bool = True) -> Iterator[None]:
+    def head_replaced(
+        self, replacement: Callable[[Tensor, Any], Tensor], bypass_transform: bool = True
+    ) -> Iterator[None]:
         """Have the model return `replacement(hidden states, the head's own forward)` as its logits.
 
         It runs inside the head's call, and leaves through the model's output, because that is where ZeRO-3, FSDP
-        and DDP put their hooks. `untouched` keeps the model from scaling or capping the result.
+        and DDP put their hooks. `bypass_transform` keeps the model from scaling or capping the result.
         """
         head = self.module.get_output_embeddings()
         own, was_patched = head.forward, "forward" in vars(head)
@@ -88,7 +94,7 @@ class Forward:
         with ExitStack() as stack:
             head.forward = lambda hidden: replacement(hidden.flatten(0, -2), own)[None]
             stack.callback(lambda: setattr(head, "forward", own) if was_patched else delattr(head, "forward"))
-            if untouched:
+            if bypass_transform:
                 stack.enter_context(head.register_forward_hook(lambda _, __, output: results.append(output)))
                 stack.enter_context(
                     self.module.register_forward_hook(
@@ -102,7 +108,7 @@ class Forward:
 
     @cached_property
     def _dynamic_ropes(self) -> list[nn.Module]:
-        return dynamic_ropes(self.module)
+        return [layer for layer in self.module.modules() if "dynamic" in str(vars(layer).get("rope_type"))]
 
     def _head_losses(self, hidden: Tensor, own: Any, targets: Tensor, summed: bool) -> Tensor:
         assert self.transform
@@ -111,7 +117,5 @@ class Forward:
         if is_plain and (summed or not (head.weight.requires_grad and torch.is_grad_enabled())):
             return linear_losses(hidden, head, targets, self.transform)[:, None]
         # Sharded ranks must call the head's inner modules equally often.
-        size = (
-            len(targets) if self.sharded else chunk_size(self.module.config.get_text_config().vocab_size, self.device)
-        )
+        size = len(targets) if self.sharded else chunk_size(self.vocabulary, self.device)
         return module_losses(hidden, own, targets, self.transform, size)[:, None]

@@ -1,4 +1,4 @@
-"""A gated MLP keeps four wide tensors for backward. Two of them follow cheaply from the others, so let them go."""
+"""A gated MLP keeps four wide tensors for backward. Two are cheap to compute from the others, so backward does that."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -13,7 +13,7 @@ from hftrain.devices.patches import forward_replaced
 
 
 def gated_layers(model: nn.Module) -> list[nn.Module]:
-    """Those that run Llama's very code, as Qwen's, Mistral's and Gemma's do, with an activation that has no state."""
+    """The MLPs with the same `forward` as Llama's, such as Qwen's and Gemma's, and no weights in their activation."""
     return [
         layer
         for layer in model.modules()
@@ -41,13 +41,14 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
     activated = layer.act_fn(gate)
     dtype = activated.dtype
     activated_again = cache(lambda: layer.act_fn(gate.detach()).to(dtype))
+    # How to compute each tensor that is not kept, by its address.
     recipes: dict[int, Callable[[], Tensor]] = {activated.data_ptr(): activated_again}
 
     def pack(saved: Tensor) -> Callable[[], Tensor]:
         """What backward calls to get the tensor."""
         if recipe := recipes.get(saved.data_ptr()):
             return partial(_view, recipe, saved.shape, saved.stride())
-        return saved.detach().detach
+        return saved.detach().detach  # Kept, but without its graph, which would make a reference cycle.
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda recipe: recipe()):
         product = activated * up

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-# Logits held at once, and the vocabulary of one product: a CPU multiplies fastest what fits its cache.
-_CHUNK_ELEMENTS = {"cpu": 2**24, "other": 2**27}
-_CPU_TILE = 2048
+_CHUNK_ELEMENTS = {"cpu": 2**24, "other": 2**27}  # The logits that are held at once.
+_CPU_TILE = 2048  # Tokens of the vocabulary in one product. A CPU multiplies fastest what fits its cache.
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class LogitTransform:
 
 
 def linear_losses(hidden: Tensor, head: nn.Linear, targets: Tensor, transform: LogitTransform) -> Tensor:
-    """Each target's loss. If the head is trained, the result may only be summed: all get the first's weight."""
+    """Each target's loss. If the head is trained, weigh them all alike: backward uses the first one's weight."""
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     with torch.autocast(device, enabled=False):
@@ -77,6 +76,7 @@ class _LinearLosses(torch.autograd.Function):
                 if not training:
                     continue
                 slope = None if transform.cap is None else 1 - (logits / transform.cap).square_()
+                # The gradient of cross-entropy: the softmax, less 1 at the target.
                 error = logits.sub_(log_total[:, None]).exp_().scatter_add_(1, columns, -here.float())
                 error = (error if slope is None else error.mul_(slope)).to(states.dtype)
                 gradient.addmm_(error, part, alpha=transform.scale)

@@ -1,4 +1,8 @@
-"""The inputs of one forward pass: examples merged into a prefix tree, or padded side by side."""
+"""The inputs of one forward pass: examples merged into a prefix tree, or padded side by side.
+
+The examples `A B C`, `A B D` and `A E` become the row `A B C D E`, whose branches are `A B C`, `D` and `E`. Each token
+attends only to its ancestors, the tokens before it in its own example: `D` sees `A B`, and `E` sees `A`.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,9 +16,10 @@ from hftrain.records import IGNORE, Example
 
 @dataclass
 class Item:
-    """An example, cut after the last token that predicts something."""
+    """An example as arrays, cut after the last token that predicts something."""
 
     index: int
+    """The example's place in its step."""
     ids: np.ndarray
     next_labels: np.ndarray
     """What each token must predict, or IGNORE."""
@@ -58,12 +63,14 @@ class Branch:
 
 @dataclass
 class Batch:
+    """The tokens of one pass, and its targets: the token ids that the loss asks the model to predict."""
+
     input_ids: np.ndarray
     sources: np.ndarray
     """For each target, the index of the token that predicts it, counted over the flattened batch."""
     targets: np.ndarray
     owners: np.ndarray
-    """For each target, the index of its example."""
+    """For each target, the `Item.index` of the example that it belongs to."""
 
 
 @dataclass
@@ -79,17 +86,22 @@ class PackedRow(Batch):
     subtree_ends: np.ndarray
     branches: list[Branch]
     trunk: "PackedRow | None" = None
-    """A prefix that this row and its neighbours all continue. It is computed once, before the first of them."""
+    """A prefix that several rows continue, such as a long system prompt. It gets one pass, before the first of them."""
     ends_trunk: bool = False
+    """Whether this is the last row that continues its trunk."""
     states: dict[Any, Any] | None = field(default=None, repr=False)
     """On a trunk: each attention layer's keys and values, for as long as its rows need them."""
+
+    @property
+    def trunk_length(self) -> int:
+        return self.trunk.input_ids.size if self.trunk else 0
 
 
 def pack_row(items: Sequence[Item], start: int = 0, stop: int | None = None) -> PackedRow:
     """Merge the tokens `start:stop` of sorted items into one row."""
     ids, positions, sources, targets, owners, branches = [], [], [], [], [], []
     subtree_ends = np.zeros(sum(len(item.ids[start:stop]) for item in items), dtype=np.int64)
-    previous = path = np.zeros(0, dtype=np.int64)
+    previous = path = np.zeros(0, dtype=np.int64)  # The last item's tokens, and where each is in the row.
     size = 0
     for item in items:
         tokens, next_labels = item.ids[start:stop], item.next_labels[start:stop]
@@ -125,5 +137,5 @@ def pad_batch(items: Sequence[Item]) -> PaddedBatch:
     return PaddedBatch(input_ids, sources, labels.ravel()[sources], owners, mask)
 
 
-# For a rank that has less work than the others but must take part in their collectives.
+# An item with no loss, for a rank that has run out of work while the others still wait for it in each pass.
 FILLER = Item(0, np.zeros(2, dtype=np.int64), np.full(2, IGNORE))

@@ -8,27 +8,27 @@ from torch import nn
 _CACHED_LENGTH = "max_seq_len_cached"
 
 
+def text_config(module: Any) -> Any:
+    """The config of the language model, also within a multimodal one. A plain torch module has none."""
+    config: Any = getattr(module, "config", None)
+    return config.get_text_config() if hasattr(config, "get_text_config") else None
+
+
 def rope_boundary(module: nn.Module) -> float:
     """The most tokens that an example can have and still get the RoPE frequencies of a short one.
 
     Under LongRoPE and dynamic NTK, transformers chooses the frequencies of a whole pass by its last position.
     """
-    if not hasattr(getattr(module, "config", None), "get_text_config"):
-        return math.inf
-    config: Any = module.config.get_text_config()  # type: ignore[operator, union-attr]
+    config = text_config(module)
     rope = getattr(config, "rope_parameters", None) or {}
     boundaries = [math.inf]
-    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:  # Or one a kind of layer.
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:  # Or by kind of layer.
         kind = settings.get("rope_type") or "default"
         if kind == "longrope" or (kind != "default" and "long_mscale" in settings):  # Phi-MoE's scale switches too.
             boundaries.append(settings["original_max_position_embeddings"])
         if "dynamic" in kind:
             boundaries.append(config.max_position_embeddings)
     return min(boundaries)
-
-
-def dynamic_ropes(module: nn.Module) -> list[nn.Module]:
-    return [layer for layer in module.modules() if "dynamic" in str(vars(layer).get("rope_type"))]
 
 
 def forget_longest_pass(rope: Any) -> None:

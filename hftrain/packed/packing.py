@@ -7,9 +7,9 @@ from itertools import pairwise
 
 from hftrain.packed.layouts import Item, PackedRow, common_length, pack_row
 
-_DEEPEST_TRUNK_SEARCH = 16
-_OPEN_ROWS = 8
-_SHARING_WORTH_A_GAP = 16  # Tokens; fewer than one more pass costs.
+_MAX_SEARCH_DEPTH = 16  # Forks of the prefix tree below which no trunk is looked for.
+_OPEN_ROWS = 8  # The latest rows, which may still take an item.
+_MAX_SHARED_TOKENS_LOST = 16  # Give up this many to fill an earlier row: one more pass would cost more.
 
 
 @dataclass
@@ -26,8 +26,8 @@ class Limits:
 
 
 def split_by_rank(items: Sequence[Item], world_size: int) -> list[list[Item]]:
-    """Consecutive runs of the sorted items, so that prefixes stay shared, with the least work for the busiest."""
-    added = _added_tokens(items)
+    """A stretch of the sorted items for each rank, so that prefixes stay shared and the busiest rank has least work."""
+    added = [len(item.ids) - shared for item, shared in zip(items, _shared_with_previous(items), strict=True)]
 
     def fill(capacity: int) -> list[list[Item]]:
         shares: list[list[Item]] = []
@@ -56,7 +56,7 @@ def pack(items: Sequence[Item], limits: Limits) -> list[PackedRow]:
     in_family = {item.index for family in families for item in family}
     rows += [pack_row(group) for group in _fill_rows([item for item in items if item.index not in in_family], limits)]
     for family in families:
-        length = _trunk_length(family)
+        length = _longest_trunk(family)
         trunk = pack_row(family, stop=length)
         trunk.states = {}
         for group in _fill_rows(family, limits):
@@ -67,7 +67,7 @@ def pack(items: Sequence[Item], limits: Limits) -> list[PackedRow]:
 
 
 def computed_tokens(rows: Sequence[PackedRow]) -> int:
-    return sum(row.input_ids.size + (row.trunk.input_ids.size if row.trunk and row.ends_trunk else 0) for row in rows)
+    return sum(row.input_ids.size + (row.trunk_length if row.ends_trunk else 0) for row in rows)
 
 
 def padded_groups(lengths: Sequence[int], limits: Limits, world_size: int) -> list[list[list[int]]]:
@@ -85,9 +85,8 @@ def padded_groups(lengths: Sequence[int], limits: Limits, world_size: int) -> li
     return shares
 
 
-def _added_tokens(items: Sequence[Item]) -> list[int]:
-    shared = [0] + [common_length(first.ids, second.ids) for first, second in pairwise(items)]
-    return [len(item.ids) - count for item, count in zip(items, shared, strict=False)]
+def _shared_with_previous(items: Sequence[Item]) -> list[int]:
+    return [common_length(items[at - 1].ids, item.ids) if at else 0 for at, item in enumerate(items)]
 
 
 @dataclass
@@ -95,11 +94,13 @@ class _OpenRow:
     items: list[Item]
     size: int
     prefix: int
+    """The tokens that all of its items share."""
 
     def take(self, item: Item, limits: Limits, least_shared: int) -> bool:
+        """Add the item if it fits, and shares enough tokens with the row's last one."""
         shared = common_length(self.items[-1].ids, item.ids)
         size, prefix = self.size + len(item.ids) - shared, min(self.prefix, shared)
-        # A long common prefix leaves most of the budget free, or it would be shared with nothing.
+        # A row may pass the budget if its prefix is long: otherwise each item would get a row, and share nothing.
         fits = size <= max(limits.tokens, prefix + limits.tokens * 3 // 4) and len(self.items) != limits.examples
         if not fits or shared < least_shared:
             return False
@@ -109,11 +110,10 @@ class _OpenRow:
 
 
 def _fill_rows(items: Sequence[Item], limits: Limits) -> list[list[Item]]:
-    """Each item goes beside the one before it or, if it shares little with its neighbours, into an earlier gap."""
+    """Each item goes beside the one before it or, if it shares little with its neighbours, into an earlier row."""
     rows: list[_OpenRow] = []
-    shared = [0, *(common_length(first.ids, second.ids) for first, second in pairwise(items)), 0]
-    for item, (before, after) in zip(items, pairwise(shared), strict=False):
-        least = max(before, after) - _SHARING_WORTH_A_GAP
+    for item, (before, after) in zip(items, pairwise([*_shared_with_previous(items), 0]), strict=True):
+        least = max(before, after) - _MAX_SHARED_TOKENS_LOST
         if any(row.take(item, limits, least) for row in rows[-_OPEN_ROWS:]):
             continue
         if not (rows and rows[-1].take(item, limits, 0)):
@@ -121,22 +121,22 @@ def _fill_rows(items: Sequence[Item], limits: Limits) -> list[list[Item]]:
     return [row.items for row in rows]
 
 
-def _trunk_length(items: Sequence[Item]) -> int:
+def _longest_trunk(items: Sequence[Item]) -> int:
     """The common prefix of sorted items, leaving each at least one token of its own."""
     return min(common_length(items[0].ids, items[-1].ids), min(len(item.ids) for item in items) - 1)
 
 
 def _find_families(items: Sequence[Item], limits: Limits, depth: int = 0) -> tuple[int, list[Sequence[Item]]]:
-    """The runs of items that should each have a trunk, and the tokens that this saves."""
+    """The tokens that trunks save, and the families: the stretches of sorted items that should each have a trunk."""
     rows = len(_fill_rows(items, limits))
     if rows == 1:
         return 0, []
     # A trunk costs a forward pass, which is worth about a quarter of a full row.
-    saved_as_one = _trunk_length(items) * (rows - 1) - limits.tokens // 4
-    saved_apart, families = 0, []
+    saved_as_one = _longest_trunk(items) * (rows - 1) - limits.tokens // 4
+    saved_apart, families = 0, []  # With trunks further down the tree, past the fork where these items part.
     prefix = common_length(items[0].ids, items[-1].ids)
-    cuts = [cut for cut in range(1, len(items)) if common_length(items[cut - 1].ids, items[cut].ids) == prefix]
-    if depth < _DEEPEST_TRUNK_SEARCH:
+    cuts = [at for at, shared in enumerate(_shared_with_previous(items)) if at and shared == prefix]
+    if depth < _MAX_SEARCH_DEPTH:
         for start, stop in pairwise([0, *cuts, len(items)]):
             saved, found = _find_families(items[start:stop], limits, depth + 1)
             saved_apart += saved

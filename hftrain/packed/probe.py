@@ -1,4 +1,4 @@
-"""Find out, on the real model, whether packing and the lean head give what its plain forward pass gives."""
+"""Find out, on the real model, whether packed rows and `packed.head` give what its plain forward pass gives."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,11 +15,13 @@ from hftrain.errors import UserError
 from hftrain.packed.attention import FLASH
 from hftrain.packed.forward import Forward
 from hftrain.packed.head import LogitTransform, chunk_size
-from hftrain.packed.layouts import Batch, Item, PackedRow, pack_row, pad_batch, to_items
+from hftrain.packed.layouts import Batch, Item, pack_row, pad_batch, to_items
+from hftrain.packed.lengths import text_config
 from hftrain.packed.packing import Limits
 
+# Stand-in logits: a tiny one shows the model's scale, a huge one its cap, and the others check both.
 _RAMP = torch.cat([torch.tensor([2.0**-10, 2.0**30]), torch.linspace(-200, 200, 41)])
-_TRUNK = 3
+_TRUNK = 3  # Tokens of the probe's examples that get a pass of their own.
 _UNVARIED = 7  # The tokens of the first example before those that `variant` changes.
 
 
@@ -30,8 +32,8 @@ def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
     obstacle = "" if enabled else "packing.enabled=false"
     if args.neftune_noise_alpha:
         obstacle = "NEFTune scales its noise by the length of a row"
-    halves = any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in module.parameters())
-    low_precision = bool(halves or args.bf16 or args.fp16 or args.tf32)
+    has_16_bit_weights = any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in module.parameters())
+    low_precision = bool(has_16_bit_weights or args.bf16 or args.fp16 or args.tf32)
     if args.torch_compile:
         forward, reason = plain, "args.torch_compile needs the model's own attention and head"
     else:
@@ -51,9 +53,8 @@ def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
 
 def _fit_limits(limits: Limits, forward: Forward) -> None:
     """Allow for what happens only in long rows, which the probe cannot see."""
-    if not hasattr(getattr(forward.module, "config", None), "get_text_config"):
+    if (config := text_config(forward.module)) is None:
         return
-    config = forward.module.config.get_text_config()
     if getattr(config, "attn_temperature_tuning", False):  # Llama 4 scales queries by their index in the row.
         limits.alone_from = min(limits.alone_from, config.floor_scale // 2)
         limits.tokens = min(limits.tokens, config.floor_scale // 2)
@@ -62,7 +63,7 @@ def _fit_limits(limits: Limits, forward: Forward) -> None:
 
 
 def probe(model: nn.Module, plain: Forward, pack: bool, trunks: bool, low_precision: bool) -> tuple[Forward, str]:
-    """The fastest exact way to run the model, and why that is not packing, if it is not."""
+    """The fastest exact way to run the model, and the reason if that is padded batches."""
     module = plain.module
     if not hasattr(module, "get_output_embeddings") or module.get_output_embeddings() is None:
         return plain, "the model has no output head that transformers knows"
@@ -76,7 +77,7 @@ def probe(model: nn.Module, plain: Forward, pack: bool, trunks: bool, low_precis
             for kernel in _kernels(module, plain.device, low_precision) if pack and not reason else ():
                 assert expected is not None
                 packed = replace(padded, kernel=kernel)
-                if not (reason := _fault(model, packed, expected, trunks, low_precision)):
+                if not (reason := _inexactness(model, packed, expected, trunks, low_precision)):
                     return packed, ""
                 log.debug("Packing with %s attention is not exact: %s", kernel, reason)
             _check_causal(model, plain, low_precision)
@@ -95,22 +96,22 @@ def _items(vocabulary: int, variant: int = 0) -> list[Item]:
 
 
 def _plain_pass(model: nn.Module, plain: Forward) -> tuple[Tensor | None, LogitTransform | None]:
-    """The hidden states that reach the head, and what the model does to a ramp of values that leaves it."""
-    batch = pad_batch(_items(_vocabulary(plain.module)))
+    """The hidden states that reach the head, and what the model does to its output, found by putting in _RAMP."""
+    batch = pad_batch(_items(plain.vocabulary))
     seen: list[Tensor] = []
 
     def ramp(hidden: Tensor, own: Any) -> Tensor:
         seen.append(hidden)
-        return _RAMP.to(plain.device)[:, None].repeat(1, _vocabulary(plain.module))
+        return _RAMP.to(plain.device)[:, None].repeat(1, plain.vocabulary)
 
-    with plain.head_replaced(ramp, untouched=False):
+    with plain.head_replaced(ramp, bypass_transform=False):
         logits = plain.call(model, batch)["logits"]
     if len(seen) != 1 or logits.dim() != 3:
         return None, None
     result = logits[0].cpu().double()
     scale, ceiling = (result[0, 0] / _RAMP[0]).item(), result[1, 0].item()
     transform = LogitTransform(float(f"{scale:.6g}"), ceiling if ceiling < scale * 2.0**29 else None)
-    whole = result.shape == (len(_RAMP), _vocabulary(plain.module))
+    whole = result.shape == (len(_RAMP), plain.vocabulary)
     exact = whole and torch.allclose(transform(_RAMP.double())[:, None], result, rtol=1e-5, atol=1e-6)
     return _by_example([(batch, seen[0])]), transform if exact else None
 
@@ -120,7 +121,7 @@ def _check_causal(model: nn.Module, plain: Forward, low_precision: bool) -> None
     logits = []
     for variant in (0, 1):
         with torch.random.fork_rng(devices=[]):
-            batch = pad_batch(_items(_vocabulary(plain.module), variant)[:1])
+            batch = pad_batch(_items(plain.vocabulary, variant)[:1])
             logits.append(plain.call(model, batch)["logits"][0, :_UNVARIED].float())
     if _distance(*logits) > (5e-2 if low_precision else 1e-4):
         raise UserError(
@@ -132,20 +133,21 @@ def _check_causal(model: nn.Module, plain: Forward, low_precision: bool) -> None
 def _kernels(module: Any, device: torch.device, low_precision: bool) -> list[str]:
     if not module._can_set_attn_implementation():
         return []
-    if module.config.get_text_config()._attn_implementation == "eager":
+    if text_config(module)._attn_implementation == "eager":
         return ["eager"]
     has_flash = device.type == "cuda" and low_precision and is_flash_attn_2_available()
     return [*([FLASH] if has_flash else []), "sdpa", "eager"]
 
 
-def _fault(model: nn.Module, packed: Forward, expected: Tensor, trunks: bool, low_precision: bool) -> str:
-    vocabulary = _vocabulary(packed.module)
+def _inexactness(model: nn.Module, packed: Forward, expected: Tensor, trunks: bool, low_precision: bool) -> str:
+    """Why this way of packing is not exact, or nothing if it is."""
+    vocabulary = packed.vocabulary
     try:
         first, second = (_packed_pass(model, packed, _items(vocabulary, variant), trunks) for variant in (0, 1))
     except Exception as error:  # Layers that use the mask as a tensor fail in many ways, and all mean the same.
         log.debug("The packing probe failed", exc_info=True)
         return f"the model cannot run on a packed row ({type(error).__name__})"
-    others = slice(len(_items(vocabulary)[0].ids), None)
+    others = slice(len(_items(vocabulary)[0].ids), None)  # The examples that `variant` leaves alone.
     # Rounding cancels between two passes of one shape, so this sees leaks that the comparison below would miss.
     if not _distance(first[others], second[others]) < (1e-2 if low_precision else 1e-5):
         return "examples in one row affect each other, as they do in recurrent or convolution layers"
@@ -155,23 +157,19 @@ def _fault(model: nn.Module, packed: Forward, expected: Tensor, trunks: bool, lo
 
 
 def _packed_pass(model: nn.Module, packed: Forward, items: list[Item], trunks: bool) -> Tensor:
-    rows: list[PackedRow] = (
-        [pack_row(items, stop=_TRUNK), pack_row(items, start=_TRUNK)] if trunks else [pack_row(items)]
-    )
+    rows = [pack_row(items)]
     if trunks:
+        rows = [pack_row(items, stop=_TRUNK), pack_row(items, start=_TRUNK)]
         rows[0].states, rows[1].trunk = {}, rows[0]
     with packed.attention(), packed.head_replaced(lambda hidden, own: hidden):
         return _by_example([(row, packed.call(model, row)["logits"][0]) for row in rows])
 
 
 def _by_example(passes: list[tuple[Batch, Tensor]]) -> Tensor:
+    """The hidden state that predicts each target, in an order that is the same for every layout."""
     states = torch.cat([hidden.float().cpu()[batch.sources] for batch, hidden in passes])
     return states[np.argsort(np.concatenate([batch.owners for batch, _ in passes]), kind="stable")]
 
 
 def _distance(first: Tensor, second: Tensor) -> float:
     return ((first - second).norm() / second.norm()).item()
-
-
-def _vocabulary(module: Any) -> int:
-    return module.config.get_text_config().vocab_size
