@@ -1,11 +1,11 @@
-"""Take the credentials out of settings that are to be stored, and refuse to run settings that have lost theirs."""
+"""Put a mark, `<redacted>`, in the place of each credential that would be stored, and refuse to run with a mark."""
 
 import os
 import re
 from collections.abc import Callable
 from typing import Any
 
-from hftrain.config.embedded import URL, in_argument, in_shell_line, with_marks
+from hftrain.config.embedded import URL, spans_in_argument, spans_in_shell_line, with_marks
 from hftrain.config.roles import Key, Role, each_setting, goes_with_the_model, is_credential, map_settings, role_of
 from hftrain.config.urls import REDACTED, credentials_in, is_url, redact_url
 from hftrain.errors import UserError
@@ -24,7 +24,7 @@ def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = reda
 
     def redact(key: Key, value: Any) -> Any:
         role = role_of(key, value)
-        if role is Role.CREDENTIAL:  # Where only the value gave it away, the name alone would not explain the mark.
+        if role is Role.CREDENTIAL:  # Under a name like `my_key`, the short mark would later be taken for text.
             return REDACTED if has_lost_a_secret(key, REDACTED) else REDACTED_IN_TEXT
         if not isinstance(value, str):
             return value
@@ -33,7 +33,7 @@ def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = reda
         if role is Role.COMMAND:
             return redact_line(value)
         if role is Role.ARGUMENT:
-            value = with_marks(value, in_argument(value), REDACTED_IN_TEXT)
+            value = with_marks(value, spans_in_argument(value), REDACTED_IN_TEXT)
         return _without_known_secrets(value, REDACTED_IN_TEXT)
 
     return map_settings(redact, values, key)
@@ -42,7 +42,7 @@ def redact_settings(values: Any, key: Key = (), url: Callable[[str], str] = reda
 def redact_line(line: str) -> str:
     """A shell line or a message, without the credentials in its URLs, headers and assignments."""
     line = redact_urls(line)
-    return with_marks(line, in_shell_line(line), REDACTED)
+    return with_marks(line, spans_in_shell_line(line), REDACTED)
 
 
 def redact_urls(message: str) -> str:
@@ -50,7 +50,7 @@ def redact_urls(message: str) -> str:
 
 
 def known_secrets(text: str) -> dict[str, str]:
-    """What is a secret wherever it stands, and how to describe it."""
+    """The Hub tokens and the secrets from the environment that this text holds, each with its description."""
     found = dict.fromkeys(_HUB_TOKEN.findall(text), "a Hugging Face token")
     for name, value in os.environ.items() if len(text) >= _MIN_SECRET_IN_TEXT else ():
         if len(value) >= _MIN_SECRET_IN_TEXT and value in text and _is_secret_variable(name, value):
@@ -58,9 +58,9 @@ def known_secrets(text: str) -> dict[str, str]:
     return found
 
 
-def mask_credentials(values: Any, key: Key = ()) -> None:
+def mask_credentials(values: Any) -> None:
     """Keep these settings' credentials out of every later message."""
-    for name, value in each_setting(values, key):
+    for name, value in each_setting(values):
         text, role = str(value), role_of(name, value)
         pieces = dict.fromkeys(known_secrets(text), REDACTED)
         if role is Role.CREDENTIAL:
@@ -69,7 +69,7 @@ def mask_credentials(values: Any, key: Key = ()) -> None:
             for url in [text] if is_url(text) else URL.findall(text):
                 pieces |= credentials_in(url)
         if role is not Role.TEXT:
-            spans = [*in_argument(text), *(in_shell_line(text) if role is Role.COMMAND else ())]
+            spans = [*spans_in_argument(text), *(spans_in_shell_line(text) if role is Role.COMMAND else ())]
             pieces |= {text[start:end]: REDACTED for start, end in spans if end - start >= _MIN_SECRET_IN_TEXT}
             pieces.setdefault(text, str(redact_settings(value, name)).replace(REDACTED_IN_TEXT, REDACTED))
         for secret, shown in pieces.items():
@@ -98,7 +98,7 @@ def secret_in_text(values: dict[str, Any]) -> str | None:
 
 
 def keep_credentials_unsaved(arguments: Any, given: dict[str, Any]) -> None:
-    """Trainer pickles its arguments into each checkpoint, and hands `to_dict()` to the trackers."""
+    """Redact the TrainingArguments that Trainer pickles into each checkpoint, and gives the trackers as a dict."""
     stored = {name: value for name, value in redact_settings(given, ("args",)).items() if value != given[name]}
     if stored:
         to_dict, ours = arguments.to_dict, ("to_dict", "__getstate__")
@@ -109,6 +109,7 @@ def keep_credentials_unsaved(arguments: Any, given: dict[str, Any]) -> None:
 
 
 def has_lost_a_secret(key: Key, value: Any) -> bool:
+    """Whether the value has a mark that hftrain put there, and not one that the user typed."""
     if not isinstance(value, str) or "<redacted" not in value:
         return False
     # A mark looks like a token of the vocabulary, so ask what the setting would be with a secret in its place.

@@ -7,6 +7,7 @@ from hftrain.config.roles import is_credential, looks_generated
 from hftrain.config.urls import SECRET_IN_PATH, is_secret_login, is_secret_parameter, split_url
 
 Span = tuple[int, int]
+"""Where a credential starts and ends."""
 
 URL = re.compile(r"""(?<![a-z0-9+.-])[a-z][a-z0-9+.-]*://(?:[\w.%-]+:[^\s@",]*@)?[^\s'"]*[^\s'".,:;)]""", re.IGNORECASE)
 _BARE_LOGIN = re.compile(r"""(?<![^\s'"=])(?!mailto:)[\w.-]+:(?P<value>[^\s@/]{1,256})@(?!sha256)[\w.-]+(?::\d|/)""")
@@ -19,7 +20,7 @@ _PLACEHOLDER = re.compile(r"([\w{}-]+:)?(<.*|\{\w*\}|\$\{?[A-Z_]+\}?)")
 
 _WORD = r"""(?P<value>'[^']*'|\\?"[^"]*"|[^\s'";&|]+)"""
 _SCHEME = r"(?:(?i:bearer|basic|token) +)?"
-# Those with a name only look ahead, because a harmless value may hold another: --data "password=...".
+# Patterns with a name only look ahead, because a harmless value may hold a secret one: --data "password=...".
 _HEADER = re.compile(rf"""(?:^|(?<=['"]))(?=(?P<name>[\w-]+): *{_SCHEME}(?P<value>[^'"\n]+))""")
 _IN_SHELL = (
     _HEADER,
@@ -34,7 +35,7 @@ _IN_SHELL = (
 _NO_VALUE = re.compile(r"([\w-]+[ =])?([$`]|<redacted).*|--.*|(bearer|basic|token) *", re.IGNORECASE | re.DOTALL)
 
 
-def in_shell_line(line: str) -> Iterator[Span]:
+def spans_in_shell_line(line: str) -> Iterator[Span]:
     """Headers, options and assignments. `$NAME` is no credential."""
 
     def is_secret(name: str | None, value: str) -> bool:
@@ -45,8 +46,8 @@ def in_shell_line(line: str) -> Iterator[Span]:
         yield from _spans(pattern, line, is_secret)
 
 
-def in_argument(text: str) -> Iterator[Span]:
-    """Logins, parameters and headers. The rest may be prose, so `?key=billing` and `Bearer shares` are none."""
+def spans_in_argument(text: str) -> Iterator[Span]:
+    """Logins, parameters and headers. The rest may be prose, so `?key=billing` and `Bearer shares` are kept."""
     for url in URL.finditer(text):
         parts = split_url(url[0])
         if is_secret_login(parts) and not _PLACEHOLDER.fullmatch(parts.login):

@@ -1,4 +1,6 @@
-"""Which folder a command means, when its URLs are signed anew or an earlier release read it differently."""
+"""Which run folder a command means. A default folder is named by a hash of the settings, which must stay the same when
+a URL gets a new signature. And format 1, the first release, hashed some text as it misread it: `1.10` as `1.1`.
+"""
 
 import contextlib
 import json
@@ -20,7 +22,7 @@ from hftrain.errors import UserError
 
 Name = Callable[[Config], str]
 Misreading = dict[tuple[Key, str], Any]
-"""What each setting, with its text, was read as."""
+"""For a key and its text as typed, the value that format 1 read."""
 _MAX_READINGS = 64
 
 
@@ -76,6 +78,7 @@ def _misreadings(config: Config) -> Iterator[Misreading]:
 
 
 def _readings(key: Key, typed: str) -> list[Any]:
+    """What Hydra and YAML make of this text without quotes, where that differs from it."""
     could_be_number = re.fullmatch(r"[-+.\d][\w.:+-]*|(?i:nan|inf)", typed)
     if not (could_be_number or typed != typed.strip() or "\\" in typed):
         return []

@@ -26,7 +26,7 @@ def key_of(dotted: str) -> Key:
 
 
 def parse_value(value: str) -> Override | None:
-    """Nothing for prose, format strings and URLs, which Hydra's grammar rejects."""
+    """The value as Hydra reads it, or None if its grammar rejects it, as it does most prose and format strings."""
     try:
         return OverridesParser.create().parse_override(f"key={value}")
     except HydraException:
@@ -38,14 +38,15 @@ def quote(text: str) -> str:
 
 
 def hydra_value(key: Key, value: str, sweep: bool) -> str:
+    """The value with the quotes that Hydra needs to read it as it was meant. `sweep` is for --multirun."""
     is_prose, parsed = bool(_PROSE_KEYS.fullmatch(".".join(key))), parse_value(value)
-    if is_url(value) and not re.search(r",\s*['\"]?\w+://", value) and (not parsed or parsed.is_sweep_override()):
-        return quote(value)
-    if value.isspace():
+    is_one_url = is_url(value) and not re.search(r",\s*['\"]?\w+://", value)
+    if value.isspace() or (is_one_url and (not parsed or parsed.is_sweep_override())):
         return quote(value)
     if parsed is None:
         return _repaired(key, value, sweep, is_prose)
     if parsed.is_sweep_override():
+        # `seed=1,2` stays a sweep, so that Hydra asks for --multirun.
         lacks_multirun = "," in value and " " not in value and not is_prose and key[-1] != "ignore"
         return _with_spellings(key, value) if sweep or lacks_multirun else quote(value)
     read = parsed.value()
@@ -63,12 +64,12 @@ def hydra_value(key: Key, value: str, sweep: bool) -> str:
 
 
 def _repaired(key: Key, value: str, sweep: bool, is_prose: bool) -> str:
-    """A list or a sweep gets quotes around the words that need them. Anything else is text."""
+    """For a value that Hydra rejects. A list or sweep gets quotes around the words that need them; the rest is text."""
     is_list = value[:1] + value[-1:] == "[]" and not is_prose
     is_source = value[:1] + value[-1:] == "{}" and key in (("data", "train"), ("data", "eval"))
     is_sweep = sweep and "," in value and " " not in value and not is_prose
     if is_list or is_source or is_sweep:
-        words = _BARE_WORD.sub(lambda found: _quoted_if_unreadable(found[0]) if found["word"] else found[0], value)
+        words = _BARE_WORD.sub(_quoted_if_unreadable, value)
         if parse_value(words) and not _SWEEP_FUNCTION.match(value):
             return _with_spellings(key, words)
     # A broken list or sweep should be reported, not taken for text.
@@ -76,8 +77,8 @@ def _repaired(key: Key, value: str, sweep: bool, is_prose: bool) -> str:
     return value if is_broken else quote(value)
 
 
-def _quoted_if_unreadable(word: str) -> str:
-    return word if parse_value(word) else quote(word)
+def _quoted_if_unreadable(found: re.Match[str]) -> str:
+    return quote(found[0]) if found["word"] and not parse_value(found[0]) else found[0]
 
 
 def _with_spellings(key: Key, value: str) -> str:

@@ -1,10 +1,10 @@
 """What a setting is: text, a location, a credential, a shell line, or an argument for the user's own code.
 
-The role decides what may be stored and published. Patterns never do, because a prompt can hold anything.
+The role decides what may be stored and published. Text is never searched by pattern: a prompt can hold anything.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any
 
@@ -31,11 +31,12 @@ _CREDENTIAL_NAME = re.compile(
     r"|(refresh|bot|bearer|session|oauth|sas|app)_?token|(smtp|mail|email|db|pg|mysql|redis|s?ftp|ssh|proxy|user|admin)_?pass"
     r"|secret|pwd|passphrase|passcode|credential|auth|authorization|bearer|jwt|cookie|webhook(_url)?)s?"
 )
-# These may be credentials or settings. The second pattern has those that are known to be settings.
+# `openai_key` is a credential and `sort_key` is not. Unless _SETTING_NAME knows the name, the value decides.
 _AMBIGUOUS_NAME = re.compile(r"(.*_)?(token|keys?|pass|pat)")
 _SETTING_NAME = re.compile(
     r"(.*_)?(pad|[be]os|unk|sep|cls|mask|start|stop|end|answer|sort|text|label|cache|public)_[a-z]+"
 )
+# A value that names a column or a field, such as `meta.answer_2`.
 _FIELD_NAME = re.compile(r"[a-z]+\d{0,4}([_./]([a-z]+\d{0,4}|\d{1,8}))+")
 
 
@@ -96,12 +97,8 @@ def map_settings(change: Callable[[Key, Any], Any], value: Any, key: Key = ()) -
     return change(key, value)
 
 
-def each_setting(value: Any, key: Key = ()) -> Iterator[tuple[Key, Any]]:
-    if isinstance(value, dict):
-        for name, item in value.items():
-            yield from each_setting(item, (*key, str(name)))
-    elif isinstance(value, list):
-        for item in value:
-            yield from each_setting(item, key)
-    else:
-        yield key, value
+def each_setting(values: Any, key: Key = ()) -> list[tuple[Key, Any]]:
+    """Each single value in nested settings, with its key."""
+    found: list[tuple[Key, Any]] = []
+    map_settings(lambda *setting: found.append(setting), values, key)
+    return found

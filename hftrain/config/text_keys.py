@@ -17,16 +17,16 @@ _NOT_TEXT = ("time_limit", "checkpoints.every", "evaluation.metrics")
 
 
 def is_only_text(key: Key) -> bool:
-    """Then even `[INST]` is text."""
+    """Whether the key takes nothing but text, so that even `[INST]` is no list."""
     return _types_at(key) - {NoneType} == {str}
 
 
 def needs_spelling(key: Key, parsed: Any, typed: str) -> bool:
-    """Whether the key would get something other than what was typed."""
+    """Whether a value that was read as a number or truth value must be given to the key as it was typed."""
     types = _types_at(key)
     if str not in types or not isinstance(parsed, int | float):
         return False
-    if bool in types:  # A flag or a value, where the schema would take 1 for true.
+    if bool in types:  # The key takes a truth value or text, and the schema would take 1 for true.
         return not isinstance(parsed, bool)
     # A number that reads back as it was typed stays one, because sweeps' folder names depend on that.
     return not (re.fullmatch(r"-?[\d.]+", typed) and str(parsed) == typed)
@@ -34,6 +34,7 @@ def needs_spelling(key: Key, parsed: Any, typed: str) -> bool:
 
 @cache
 def _types_at(key: Key) -> frozenset[Any]:
+    """The types that the schema allows for this key, with those of a list's entries."""
     dotted = ".".join(key)
     if dotted in _NOT_TEXT:
         return frozenset()
@@ -41,14 +42,14 @@ def _types_at(key: Key) -> frozenset[Any]:
         return frozenset({str})
     types: set[Any] = {Config}
     for name in key:
-        types = {member for owner in types for member in _members(_type_of(name, owner))}
+        types = {member for section in types for member in _members(_type_of(name, section))}
     return frozenset(types)
 
 
-def _type_of(name: str, owner: Any) -> Any:
-    if get_origin(owner) is dict:
-        return get_args(owner)[1]
-    fields = owner.model_fields if isinstance(owner, type) and issubclass(owner, BaseModel) else {}
+def _type_of(name: str, section: Any) -> Any:
+    if get_origin(section) is dict:
+        return get_args(section)[1]
+    fields = section.model_fields if isinstance(section, type) and issubclass(section, BaseModel) else {}
     return next((field.annotation for own, field in fields.items() if name == (field.alias or own)), NoneType)
 
 

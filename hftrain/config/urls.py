@@ -15,7 +15,7 @@ _SECRET_PARAMETER = re.compile(
     r"|.*(api|access|auth|private|secret|subscription)[-_]?key([-_]?id)?|.*session([-_]?id)?|pwd|pass|bearer|sas",
     re.IGNORECASE,
 )
-# Those, and the rest of the signatures of S3, Google Cloud, CloudFront and Azure. A renewed link changes only these.
+# What a renewed link changes: the secret ones, and the rest of an S3, Google Cloud, CloudFront or Azure signature.
 _ACCESS_PARAMETER = re.compile(
     rf"{_SECRET_PARAMETER.pattern}|(x-)?(amz|goog|oss|oauth)[-_].*|.*(expires|expiry)|googleaccessid"
     r"|exp|nonce|policy|key-pair-id|s[eiprstv]|s[ipr][pt]|spr|ses|sk[eostv]|sk[ot]id",
@@ -54,7 +54,7 @@ class Url:
     parameters: list[str]
     fragment: str
     is_ambiguous: bool = False
-    """The host could begin at more than one `@`."""
+    """Whether the host could begin at more than one `@`."""
 
     def __str__(self) -> str:
         login, query = self.login and f"{self.login}@", "&".join(self.parameters)
@@ -89,16 +89,16 @@ def redact_url(url: str, in_shell: bool = False) -> str:
     def is_variable(text: str) -> bool:
         return in_shell and bool(_VARIABLE.fullmatch(text))
 
-    def hide(item: str) -> str:
-        return item if _is_plain(item) or is_variable(_value(item)) else _with_value(item, REDACTED)
+    def hide(pair: str) -> str:
+        return pair if _is_plain(pair) or is_variable(_split(pair)[1]) else _with_value(pair, REDACTED)
 
     parts = split_url(url)
-    is_plain_fragment = all(_is_plain(item if "=" in item else f"at={item}") for item in parts.fragment.split("&"))
+    is_plain_fragment = all(_is_plain(part if "=" in part else f"at={part}") for part in parts.fragment.split("&"))
     hidden = replace(
         parts,
         login=REDACTED if is_secret_login(parts) and not is_variable(parts.login) else parts.login,
         place=_place(parts, hide),
-        parameters=[hide(item) for item in parts.parameters],
+        parameters=[hide(pair) for pair in parts.parameters],
         # In a shell line, what follows `#` may be more of the command.
         fragment=parts.fragment if not parts.fragment or is_plain_fragment else REDACTED * in_shell,
     )
@@ -106,17 +106,17 @@ def redact_url(url: str, in_shell: bool = False) -> str:
 
 
 def unsigned_url(url: str, conceal: Callable[[str], str] = str) -> str:
-    """What the URL names, which a renewed login or signature leaves alone.
+    """The URL without its login and signature, so that it stays the same when they are renewed.
 
     A parameter that may be either a credential or part of the name stays, and goes through `conceal`.
     """
     parts = split_url(url)
-    kept = [item for item in parts.parameters if not _ACCESS_PARAMETER.fullmatch(_name(item))]
+    kept = [pair for pair in parts.parameters if not _ACCESS_PARAMETER.fullmatch(_split(pair)[0])]
     unsigned = replace(
         parts,
         login="" if is_secret_login(parts) else parts.login,
-        place=_place(parts, lambda item: item if _is_plain(item) else conceal(item)),
-        parameters=[item if _is_plain(item) else conceal(item) for item in kept],
+        place=_place(parts, lambda pair: pair if _is_plain(pair) else conceal(pair)),
+        parameters=[pair if _is_plain(pair) else conceal(pair) for pair in kept],
         fragment="",
     )
     return url if unsigned == parts else str(unsigned)
@@ -125,20 +125,20 @@ def unsigned_url(url: str, conceal: Callable[[str], str] = str) -> str:
 def comparable_url(url: str) -> str:
     """`unsigned_url`, fit to be stored. Its digests show a change, and are too short to confirm a guessed secret."""
 
-    def digest(item: str) -> str:
-        if "<redacted" in item:
-            return item
-        short = hashlib.sha256(item.encode(errors="replace")).hexdigest()[:4]
-        return _with_value(item, f"<redacted-{short}>")
+    def digest(pair: str) -> str:
+        if "<redacted" in pair:
+            return pair
+        short = hashlib.sha256(pair.encode(errors="replace")).hexdigest()[:4]
+        return _with_value(pair, f"<redacted-{short}>")
 
     return unsigned_url(url, digest)
 
 
 def credentials_in(url: str) -> dict[str, str]:
-    """Each piece that `redact_url` hides, with its delimiter or name, and what is shown in its place."""
+    """Each piece that `redact_url` hides, such as `token=abc`, and what is shown in its place."""
     parts = split_url(url)
-    items = [*_PATH_PARAMETER.findall(parts.place), *parts.parameters]
-    found = {item: _with_value(item, REDACTED) for item in items if not _is_plain(item)}
+    parameters = [*_PATH_PARAMETER.findall(parts.place), *parts.parameters]
+    found = {pair: _with_value(pair, REDACTED) for pair in parameters if not _is_plain(pair)}
     if is_secret_login(parts):
         found[f"//{parts.login}@"] = f"//{REDACTED}@"
     return found | {url: redact_url(url)}
@@ -159,30 +159,30 @@ def is_secret_login(parts: Url) -> bool:
 
 
 def _place(parts: Url, change: Callable[[str], str]) -> str:
-    """The host and the path, with each `;name=value` changed, and without a hook's secret."""
+    """The host and the path, with each `;name=value` changed, and without a webhook's secret."""
     return _PATH_PARAMETER.sub(lambda found: change(found[0]), SECRET_IN_PATH.sub(rf"\1{REDACTED}", parts.place))
 
 
-def _is_plain(item: str) -> bool:
-    name, value = _name(item), _value(item)
+def _is_plain(pair: str) -> bool:
+    """Whether a parameter, `name=value`, is surely no secret."""
+    name, value = _split(pair)
     if not value:
         return True
     if is_secret_parameter(name) or _AMBIGUOUS_PARAMETER.fullmatch(name):
         return False
-    if _PLAIN_PARAMETER.fullmatch(name or item):
+    if _PLAIN_PARAMETER.fullmatch(name or pair):
         return not re.search(r"[?=@#]", unquote(value))  # It may hold another URL.
-    is_word = value != item and _PLAIN_VALUE.fullmatch(unquote(value)) and not _HINT_OF_A_SECRET.search(item)
+    is_word = value != pair and _PLAIN_VALUE.fullmatch(unquote(value)) and not _HINT_OF_A_SECRET.search(pair)
     return bool(is_word) or len(value) <= _TOO_SHORT_FOR_A_SECRET
 
 
-def _name(item: str) -> str:
-    name, _, value = item.partition("=")
-    return unquote(name) if value.strip("=") or len(name) < 16 else ""  # Base64 ends in `=`.
+def _split(pair: str) -> tuple[str, str]:
+    """A parameter's name and value. `a` alone is both, and long Base64, which ends in `=`, is a value with no name."""
+    name, equals, value = pair.partition("=")
+    if not name or (len(name) >= 16 and not value.strip("=")):
+        return "", pair
+    return unquote(name), value if equals else pair
 
 
-def _value(item: str) -> str:
-    return item.partition("=")[2] if "=" in item and _name(item) else item
-
-
-def _with_value(item: str, value: str) -> str:
-    return item.removesuffix(_value(item)) + value
+def _with_value(pair: str, value: str) -> str:
+    return pair.removesuffix(_split(pair)[1]) + value

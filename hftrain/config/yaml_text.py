@@ -14,7 +14,7 @@ from omegaconf import OmegaConf
 from omegaconf._utils import get_omega_conf_dumper, get_yaml_loader
 
 from hftrain.config.credentials import REDACTED_IN_TEXT, has_lost_a_secret
-from hftrain.config.roles import Key, each_setting, map_settings
+from hftrain.config.roles import Key, map_settings
 from hftrain.config.text_keys import needs_spelling
 from hftrain.config.urls import REDACTED
 
@@ -23,12 +23,14 @@ _MARKS_ARE_TEXT = "# Text in this file is as it was typed, also where it looks r
 
 @dataclass(frozen=True)
 class _Scalar:
+    """A number or truth value, until its key says whether it is text."""
+
     parsed: Any
     typed: str
 
 
 def parse_yaml(source: str | IO[str], key: Key = ()) -> Any:
-    """As OmegaConf reads it, but for the keys that hold text. `key` is where the values belong."""
+    """As OmegaConf reads it, except that text keys keep their spelling. `key` is where the values belong."""
 
     def scalar(loader: Any, node: Any) -> _Scalar:
         return _Scalar(yaml.SafeLoader.yaml_constructors[node.tag](loader, node), node.value)
@@ -46,21 +48,21 @@ def read_yaml(path: Path, key: Key = ()) -> Any:
 
 
 def with_losses_marked(values: Any, text: str) -> Any:
-    """Format 1 also redacted within text. Mark that in a stored config, so that such text is never used."""
+    """The first release also redacted within text. In a config that it stored, mark such text as having lost a part."""
     is_stored = isinstance(values, dict) and {"method", "packing", "save_final_model", "dry_run"} <= values.keys()
     return map_settings(_marked_as_removed, values) if is_stored and _MARKS_ARE_TEXT not in text else values
 
 
 def to_yaml(values: dict[str, Any], interpolations: Collection[str] = ()) -> str:
     """YAML that composes back to these values. Text that looks like an interpolation stays text, unless listed."""
-    has_marks = any(_marked_as_removed(key, value) != value for key, value in each_setting(values) if _is_text(value))
+    has_marks = map_settings(_marked_as_removed, values) != values
     plain = map_settings(lambda _, value: value if value in interpolations else _escaped(value), values)
     text = yaml.dump(plain, Dumper=_Dumper, allow_unicode=True, sort_keys=False, width=sys.maxsize)
     return _MARKS_ARE_TEXT * has_marks + text
 
 
 class TextKeepingSource(FileConfigSource):
-    """For Hydra to read the user's own `cfgs/` with."""
+    """Lets Hydra read the user's own `cfgs/` through `read_yaml`."""
 
     @staticmethod
     def scheme() -> str:
@@ -92,14 +94,10 @@ def _unwrapped(value: Any, key: Key) -> Any:
 
 
 def _escaped(value: Any) -> Any:
-    """What OmegaConf resolves to this value."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if _is_text(value) else value
+    """With each `${` escaped, so that OmegaConf reads it as text."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def _marked_as_removed(key: Key, value: Any) -> Any:
-    is_unexplained = _is_text(value) and not has_lost_a_secret(key, value)
-    return value.replace(REDACTED, REDACTED_IN_TEXT) if is_unexplained else value
-
-
-def _is_text(value: Any) -> bool:
-    return isinstance(value, str)
+    may_be_from_format_1 = isinstance(value, str) and not has_lost_a_secret(key, value)
+    return value.replace(REDACTED, REDACTED_IN_TEXT) if may_be_from_format_1 else value

@@ -48,6 +48,7 @@ def _public_value(key: Key, value: Any) -> Any:
 
 
 def _is_path(location: str) -> bool:
+    """Whether a model or data source is local. `owner/name` may be a Hub id."""
     if "/" not in location or "\n" in location or len(location) > 1024:
         return False
     if re.match(r"(~|\.\.?|/[^/\s]+)/", location) or _DATA_FILE.search(location):
@@ -56,7 +57,7 @@ def _is_path(location: str) -> bool:
 
 
 def _is_path_argument(name: str, value: str) -> bool:
-    """`/no_think/`, `/\\d+/` and `yes/no.txt` are text, since no such folder is here."""
+    """Whether a user's argument is a local path. `/no_think/` and `yes/no.txt` are not, if no such folder is here."""
     if not re.search(r"\w", value) or re.search(r"/\s|\s/", value):
         return False
     if _PATH_NAME.search(name) or os.path.exists(value):

@@ -1,10 +1,8 @@
 """Check that a repository can be written, and upload final/ to it in one commit."""
 
 import shlex
-from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import TypeVar
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, HTTPError, OfflineModeIsEnabled
@@ -19,8 +17,6 @@ from hftrain.publish.model_files import MODEL_FILES, read_json
 from hftrain.publish.privacy import is_hub_id
 from hftrain.runs.exported import check_weights
 
-T = TypeVar("T")
-
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0
 _NETWORK_ERRORS = (HTTPError, OSError, RuntimeError)  # The client wraps a failed file upload in RuntimeError.
@@ -31,7 +27,7 @@ def check_write_access(hub: HubConfig) -> None:
     if not is_main_process():
         return
     try:
-        _with_retries(lambda: _open_repo(HfApi(), hub))
+        _retrying()(_open_repo, HfApi(), hub)
     except _NETWORK_ERRORS as error:
         later = "To train now and upload later, leave out hub.repo and use 'hftrain push RUN hub.repo=...'."
         if _status(error) in (401, 403) or isinstance(error, OfflineModeIsEnabled):
@@ -55,8 +51,8 @@ def push_final(output_dir: Path, hub: HubConfig) -> str:
     if not console.is_terminal:
         disable_progress_bars()
     try:
-        return _with_retries(lambda: _upload(HfApi(), folder, hub))
-    except (HTTPError, OSError, RuntimeError, ValueError) as error:
+        return _retrying()(_upload, HfApi(), folder, hub)
+    except (*_NETWORK_ERRORS, ValueError) as error:
         raise HftrainError(
             f"The push to {hub.repo} failed: {_explain(error)} The model is safe in {folder}. "
             f"To try again: hftrain push {shlex.quote(str(output_dir))} hub.repo={hub.repo}"
@@ -97,29 +93,27 @@ def _upload(api: HfApi, folder: Path, hub: HubConfig) -> str:
         for name in present
         if name not in files and "/" not in name and any(fnmatch(name, pattern) for pattern in MODEL_FILES)
     ]
-    operations: list[CommitOperationAdd | CommitOperationDelete] = [
-        *(CommitOperationDelete(name) for name in stale),
-        *(CommitOperationAdd(name, content) for name, content in files.items()),
-    ]
-    api.create_commit(repo, operations, commit_message="Upload a model trained with hftrain")
+    deletions = [CommitOperationDelete(name) for name in stale]
+    additions = [CommitOperationAdd(name, content) for name, content in files.items()]
+    api.create_commit(repo, [*deletions, *additions], commit_message="Upload a model trained with hftrain")
     return f"{api.endpoint}/{repo}"
 
 
-def _with_retries(action: Callable[[], T]) -> T:
+def _retrying() -> Retrying:
     def announce(state: RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
         log.warning("Trying again in %.0f s: %s", state.upcoming_sleep, _explain(error))
 
     return Retrying(
-        retry=retry_if_exception(_may_pass),
+        retry=retry_if_exception(_is_temporary),
         stop=stop_after_attempt(ATTEMPTS),
         wait=wait_exponential(FIRST_WAIT_SECONDS),
         before_sleep=announce,
         reraise=True,
-    )(action)
+    )
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_temporary(error: BaseException) -> bool:
     if not isinstance(error, _NETWORK_ERRORS) or isinstance(error, OfflineModeIsEnabled):
         return False
     status = _status(error)
