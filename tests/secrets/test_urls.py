@@ -86,7 +86,7 @@ def test_parallel_downloads_log_in_alike(serve):
     own, other = serve({"big": ROWS * 999}, login="ann:pw"), serve({"big": ROWS * 999})
     own.redirects = {"/far": f"http://{other.host}/big"}
     # In a process of its own, because hf_transfer holds the GIL that the servers need.
-    code = "from hftrain.data import remote; remote.PARALLEL_BYTES = remote._CHUNK_BYTES = 1000\n"
+    code = "from hftrain.readers import remote; remote.PARALLEL_BYTES = remote._CHUNK_BYTES = 1000\n"
     code += f"for name in ('big', 'far'): print(remote.download('http://ann:pw@{own.host}/' + name))"
     paths = subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120).splitlines()
     assert [Path(path).read_bytes() for path in paths] == [ROWS * 999] * 2
