@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired, Required, TypedDict, cast
 
 from hftrain.errors import UserError
 
-IGNORE = -100
+IGNORE = -100  # The label of a token that has no loss.
 
 
 class TextPart(TypedDict):
@@ -38,7 +38,7 @@ class Message(TypedDict, total=False):
     content: Required[str]
     """All of its text."""
     parts: list[TextPart | MediaPart]
-    """Its text, pictures and sounds in order. Only a message with a picture or a sound has this key."""
+    """Its content parts in order: text, pictures and sounds. A message that is all text has no such key."""
     reasoning_content: str
     tool_calls: list[ToolCall]
     tool_call_id: str
@@ -52,7 +52,7 @@ class Message(TypedDict, total=False):
 
 
 NOT_FOR_TEMPLATES = ("weight", "off", "prefill")
-# The weight of a turn that the row itself turns off. Unlike mere context, `data.train_on=everything` skips it too.
+# The weight of a turn that the row turns off. `data.train_on=everything` skips it, but trains a weight of 0 (context).
 TURNED_OFF = False
 # What a record becomes: token ids, and whatever else its method trains on.
 Example = dict[str, Any]
@@ -86,7 +86,7 @@ def is_chat(value: Any) -> bool:
 
 
 def parts_of(turn: Message) -> list[TextPart | MediaPart]:
-    """A message's parts, whether or not it has media."""
+    """A message's content parts, whether or not it has media."""
     if "parts" in turn:
         return turn["parts"]
     return [{"type": "text", "text": turn["content"]}] if turn["content"] else []
@@ -116,6 +116,8 @@ Row = tuple[str, dict[str, Any]]
 
 @dataclass(slots=True)
 class Record:
+    """A row in standard form. Its "parts" are the keys of `data.columns` and the like: prompt, text, label."""
+
     place: str = ""
     messages: list[Message] | None = None
     """A chat. It ends with the user's turn if the row has no answer, or if it has `chosen` and `rejected`."""
@@ -135,14 +137,15 @@ class Record:
     columns: dict[str, Any] = field(default_factory=dict)
     """The whole row as it was read. A column that an encoder reads here counts as used."""
     parts: dict[str, str] = field(default_factory=dict)
-    """The column, field or format string that each part came from."""
+    """The column, field or format string that each part came from. Not to be confused with a message's `parts`."""
     unused: dict[str, list[Any]] = field(default_factory=dict)
-    """The values that play no part, by column or key."""
+    """The values that nothing has read, by column or key."""
     notes: set[str] = field(default_factory=set)
     """What was done to the row while it was read, as keys of `reasons.REASONS`."""
     switches: set[str] = field(default_factory=set)
-    """The keys that have turned something off."""
+    """The columns and keys, such as `weight`, that have kept the row or some of it from being trained."""
     template_options: dict[str, Any] = field(default_factory=dict)
+    """The row's `chat_template_kwargs`."""
     literal: bool = False
     """The source has `data.literal` set."""
     named: frozenset[str] = frozenset()
@@ -159,14 +162,14 @@ class Record:
         return turns[-1] if turns else {"role": "", "content": ""}
 
     def leave_parts(self, *parts: str) -> None:
-        """For an encoder to say which parts its method has no use for."""
+        """Count these parts of the row as unused. An encoder calls it for those that its method does not read."""
         for part in parts:
             value = self.label if part == "label" else self.columns.copy().get(self.parts.get(part, ""), part)
             if part in self.parts and value not in (None, "", [], {}):
                 self.unused.setdefault(self.parts[part], []).append(value)
 
     def leave_all_but_words(self) -> None:
-        """For an encoder that has no chat template, and reads only each turn's content."""
+        """Count all but each turn's content as unused, for an encoder that has no chat template."""
         self.leave_parts("tools", "functions", "options")
         for turn in (self.messages or []) + (self.chosen or []) + (self.rejected or []):
             for key, value in turn.items():

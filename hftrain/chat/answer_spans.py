@@ -4,10 +4,10 @@ An answer is what the model must write after the template's generation prompt, u
 found by comparing renderings of the chat's beginnings, never by searching for its text, which a user may repeat.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from hftrain.chat.omissions import check_answer, check_context, missing_labels
+from hftrain.chat.omissions import check_answer, check_context, missing_names
 from hftrain.chat.template import REMEDY, ChatTemplate, Tools, slot
 from hftrain.chat.tokens import Marked, shared_length
 from hftrain.records import BadRow, Message
@@ -16,6 +16,8 @@ LONG_CHAT = 24
 """From this many messages on, an answer is found from the turns near it, so that the time grows linearly."""
 MAX_RENDERINGS = 500
 """How often a long chat may be rendered from its start, where its template makes that necessary."""
+# Consecutive answers that continue one text: each one's index, the text since the answer before it, and its own text.
+_Stretch = list[tuple[int, str, str]]
 
 
 @dataclass
@@ -41,56 +43,48 @@ class AnswerFinder:
         respell: Callable[[str], str] = str,
         is_too_long: Callable[[str], bool] = lambda _: False,
     ) -> None:
-        """`respell` is applied to all that is rendered. Nothing after a context that `is_too_long` can be trained."""
+        """`respell` corrects each rendering. The search ends at an answer whose context `is_too_long` to train on."""
         self.template, self.chat, self.tools = template, chat, tools
         self.respell, self.is_too_long = respell, is_too_long
         self._renderings = 0
 
     def find(self) -> Found:
-        return (len(self.chat) >= LONG_CHAT and self._by_neighbours()) or self.by_prefixes()
+        return (len(self.chat) >= LONG_CHAT and self._mark(self._stretches())) or self.by_prefixes()
 
     def by_prefixes(self) -> Found:
+        """Render the chat from its start for each answer. That is always right, but takes quadratic time."""
+        return self._mark([(index, "", "")] for index in trained_turns(self.chat)) or Found()
+
+    def _mark(self, stretches: Iterable[_Stretch]) -> Found | None:
+        """None if the pieces of a stretch do not add up to what the template writes for all of it."""
         found = Found()
-        for index in trained_turns(self.chat):
-            context, answer, trailer = self._from_the_start(index, found)
+        for (first, _, _), *later in stretches:
+            context, answer, trailer = self._from_the_start(first, found)
             texts = found.texts
             continues = texts and context.startswith(texts[-1].text[: texts[-1].spans[-1][1]])
-            earlier = texts.pop().spans if continues else []
-            texts.append(Marked(context + answer + trailer, [*earlier, (len(context), len(context) + len(answer))]))
-            if not continues and self._is_past_the_limit(context, len(texts)):
-                break
-        return found
-
-    def _by_neighbours(self) -> Found | None:
-        """The same result, or None. A stretch of answers is put together from pieces, then checked as a whole."""
-        found = Found()
-        for stretch in self._stretches():
-            first, last = stretch[0][0], stretch[-1][0]
-            context, answer, trailer = self._from_the_start(first, found)
-            previous = found.texts[-1] if found.texts else None
-            continues = previous and context.startswith(previous.text[: previous.spans[-1][1]])
-            spans = found.texts.pop().spans if continues else []
-            pieces, length = [], 0
-            for index, between, said in [(first, context, answer), *stretch[1:]]:
+            pieces, length = [context, answer], len(context) + len(answer)
+            spans = [*(texts.pop().spans if continues else []), (len(context), length)]
+            for index, between, said in later:
                 pieces += [between, said]
                 length += len(between) + len(said)
                 if self.chat[index].get("weight", 1):
                     spans.append((length - len(said), length))
                     self._accept(said, index, found)
-            if last != first:
-                *whole, trailer = self._from_the_start(last, found)
+            if later:
+                *whole, trailer = self._from_the_start(later[-1][0], found)
                 if "".join(whole) != "".join(pieces):
                     return None
-            found.texts.append(Marked("".join([*pieces, trailer]), spans))
-            if not continues and self._is_past_the_limit(context, len(found.texts)):
+            texts.append(Marked("".join([*pieces, trailer]), spans))
+            # Measuring a context means tokenizing it, so only every eighth is measured.
+            if not continues and len(self.chat) >= LONG_CHAT and len(texts) % 8 == 0 and self.is_too_long(context):
                 break
         return found
 
-    def _stretches(self) -> Iterator[list[tuple[int, str, str]]]:
-        """Runs of answers that continue one text: each one's index, the text before it, and its own text."""
+    def _stretches(self) -> Iterator[_Stretch]:
+        """The chat's stretches, from short renderings. The texts of each one's first answer are left empty."""
         answers = [index for index, turn in enumerate(self.chat) if turn["role"] == "assistant"]
         head = [turn | {"content": slot(0)} for turn in self.chat[: answers[0]]]
-        stretch: list[tuple[int, str, str]] = []
+        stretch: _Stretch = []
         for before, index in zip([0, *answers], answers, strict=False):
             if stretch and (step := self._step(head, before, index)):
                 stretch.append((index, *step))
@@ -99,7 +93,7 @@ class AnswerFinder:
             stretch = [(index, "", "")] if self.chat[index].get("weight", 1) else []
         yield from self._up_to_the_last_trained(stretch)
 
-    def _up_to_the_last_trained(self, stretch: list[tuple[int, str, str]]) -> Iterator[list[tuple[int, str, str]]]:
+    def _up_to_the_last_trained(self, stretch: _Stretch) -> Iterator[_Stretch]:
         while stretch and not self.chat[stretch[-1][0]].get("weight", 1):
             stretch.pop()
         yield from filter(None, [stretch])
@@ -122,7 +116,7 @@ class AnswerFinder:
             )
         context, answer, trailer = self._last_turn(self.chat[: index + 1])
         found.omitted |= check_context(context, self.chat[:index], self.tools)
-        found.omitted |= missing_labels(context + answer, self.chat[: index + 1])
+        found.omitted |= missing_names(context + answer, self.chat[: index + 1])
         self._accept(answer, index, found)
         return [context, answer, trailer]
 
@@ -130,20 +124,18 @@ class AnswerFinder:
         check_answer(answer, self.chat[index])
         found.stops.add(self.template.last_control(answer) or self.template.stop)
 
-    def _is_past_the_limit(self, context: str, texts: int) -> bool:
-        return len(self.chat) >= LONG_CHAT and texts % 8 == 0 and self.is_too_long(context)
-
     def _last_turn(self, messages: list[Message]) -> list[str]:
-        return [self.respell(part) for part in last_turn(self.template, messages, self.tools)]
+        return [self.respell(text) for text in last_turn(self.template, messages, self.tools)]
 
 
 def last_turn(template: ChatTemplate, messages: list[Message], tools: Tools) -> list[str]:
-    """The rendered chat in three parts: before its last answer, that answer, and after it."""
+    """The rendered chat in three pieces: before its last answer, that answer, and after it."""
     history = messages[:-1]
     prompt = template.render(history, tools, prompt=True)
     text, trailer = template.close(messages, tools)
     if text.startswith(prompt):
         return [prompt, text[len(prompt) :], trailer]
+    # `lead` is what the template writes before the content of an answer, found with a dummy one.
     lead = template.render([*history, {"role": "assistant", "content": slot(0)}], tools).rpartition(slot(0))[0]
     start = shared_length(prompt, text, lead)
     if start >= len(prompt[: shared_length(prompt, template.render(history, tools))].rstrip()):

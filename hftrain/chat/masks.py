@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from hftrain.chat.answer_spans import AnswerFinder, Found, last_turn, trained_turns
 from hftrain.chat.escaping import Escaper, Escaping
-from hftrain.chat.omissions import check_context, missing_labels
+from hftrain.chat.omissions import check_context, missing_names
 from hftrain.chat.patterns import Patterns
 from hftrain.chat.reasoning import is_still_thinking, opening_tag, untagged
 from hftrain.chat.template import ChatTemplate, TemplateRefusal, Tools, slot
@@ -18,7 +18,7 @@ from hftrain.chat.tokens import Marked
 from hftrain.chat.turned_off import with_marks, without_marks
 from hftrain.readers.json_rows import Number, as_written
 from hftrain.records import BadRow, Message, Record
-from hftrain.rows.tools import completed, listed_once, wrapped
+from hftrain.rows.tools import listed_once, with_defaults, wrapped
 
 _STAND_IN = re.compile(r"7\.\d+e-301")
 Result = TypeVar("Result")
@@ -57,7 +57,7 @@ class ChatMasker:
                 answer: Message = {"role": "assistant", "content": slot(0)}
                 text = "".join(last_turn(self.template, [*chat, answer], tools)).rpartition(slot(0))[0]
             text = respell(text)
-            self._counts.update(sorted(check_context(text, chat, tools) | missing_labels(text, chat)))
+            self._counts.update(sorted(check_context(text, chat, tools) | missing_names(text, chat)))
             return text
 
         text = _with_tools(chat, tools, render)
@@ -86,7 +86,7 @@ class ChatMasker:
             return texts
         counts = self._counts.copy()  # The second rendering must not count the row again.
         try:
-            for skip_space in (False, True):
+            for skip_space in (False, True):  # The marks must not change the text, as they may if it is trimmed.
                 if not (chat := with_marks(messages, everything, skip_space)):
                     return texts
                 cut = list(map(without_marks, self._mark(chat, tools, everything)))
@@ -156,9 +156,9 @@ def _with_tools(
     try:
         return render(chat, schemas, respell)
     except TemplateRefusal as refusal:
-        # Some templates want a call's arguments as JSON text, and some want every part of a schema.
+        # Some templates want a call's arguments as JSON text, and some want every key of a schema.
         as_text = [_with_text_arguments(turn) for turn in chat]
-        whole = [completed(tool) for tool in schemas or []] or None
+        whole = [with_defaults(tool) for tool in schemas or []] or None
         for turns, listed in ((as_text, schemas), (chat, whole), (as_text, whole)):
             try:
                 return render(turns, listed, respell)
@@ -168,7 +168,7 @@ def _with_tools(
 
 
 def _stand_ins(value: Any, spellings: dict[str, str]) -> Any:
-    """A template would write 1.50 as 1.5, so such a number is rendered as another and put back afterwards."""
+    """A template would write 1.50 as 1.5. Swap each such number for a unique one, whose spelling is restored later."""
     if isinstance(value, Number) and value.text != repr(float(value)):
         stand_in = float(f"7.{len(spellings):06}1e-301")
         spellings[repr(stand_in)] = value.text

@@ -1,4 +1,4 @@
-"""Check a rendered chat for what its template left out. A turn or a call is an error, and a detail is counted."""
+"""Check a rendered chat for what its template left out. A missing turn or call is an error; a detail is counted."""
 
 import json
 import re
@@ -52,7 +52,7 @@ def check_context(text: str, messages: list[Message], tools: Tools) -> set[str]:
     for function in map(function_of, tools or []):
         if not rendering.has(str(function.get("name", ""))):
             raise BadRow(f"the chat template leaves out the tools. {REMEDY}")
-        if not all(word in text for word in _witnesses(function, with_keys=False)):
+        if not all(word in text for word in _telltale_words(function, with_keys=False)):
             missing.add("template_omits_schema")
     return missing
 
@@ -71,12 +71,12 @@ def _check_calls(text: str, calls: list[ToolCall]) -> None:
         if text.count(name) < count:
             raise BadRow(f"the chat template leaves out {'one of the calls' if count > 1 else 'a tool call'}. {REMEDY}")
     rendering = Rendering(text)
-    if not all(rendering.has(word) for call in calls for word in _witnesses(call["function"]["arguments"], True)):
+    if not all(rendering.has(word) for call in calls for word in _telltale_words(call["function"]["arguments"], True)):
         raise BadRow(f"the chat template leaves out a tool call or its arguments. {REMEDY}")
 
 
-def missing_labels(text: str, messages: list[Message]) -> set[str]:
-    """Whether the speakers' names and the calls' ids are missing, as keys of `reasons.REASONS`."""
+def missing_names(text: str, messages: list[Message]) -> set[str]:
+    """Which of the speakers' names and the calls' ids are missing, as keys of `reasons.REASONS`."""
     names = {turn["name"] for turn in messages if "name" in turn}
     ids = [call["id"] for turn in messages for call in turn.get("tool_calls", []) if "id" in call]
     ids += [turn["tool_call_id"] for turn in messages if "tool_call_id" in turn]
@@ -84,14 +84,14 @@ def missing_labels(text: str, messages: list[Message]) -> set[str]:
     return {reason for reason, values in labels.items() if not all(map(Rendering(text).has, map(str, values)))}
 
 
-def _witnesses(value: Any, with_keys: bool) -> Iterator[str]:
-    """A word of each string in a structure. However a template quotes the string, that word stays as it is."""
+def _telltale_words(value: Any, with_keys: bool) -> Iterator[str]:
+    """The longest word of each string in a structure. It can be searched for however a template quotes strings."""
     if isinstance(value, str):
         if value not in ("function", "object", "string", "integer", "number", "boolean", "array"):
             yield max(re.findall(r"[A-Za-z0-9]+", value), key=len, default="")
     elif isinstance(value, dict | list):
         for item in [*(value if with_keys else ()), *value.values()] if isinstance(value, dict) else value:
-            yield from _witnesses(item, with_keys)
+            yield from _telltale_words(item, with_keys)
 
 
 def _words(text: str) -> str:

@@ -1,4 +1,4 @@
-"""A shortcut for plain chats: if a probe chat with the same roles renders alike, its answers are in the same places."""
+"""A shortcut for plain chats: reuse the answer positions of a dummy chat with the same roles, if the text matches."""
 
 import re
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from hftrain.records import BadRow, Message
 
 _SLOT = re.compile(r"hftrain(\d+)slot")
 _MAX_REMEMBERED_TURNS = 100_000
+# Each turn's role and weight.
 Roles = tuple[tuple[str, int], ...]
 
 
@@ -20,6 +21,7 @@ class _Pattern:
     pieces: list[str | int | None]
     """The template's own text, a message's index, or None at each edge of an answer."""
     ending: str
+    """What follows the last answer's content."""
     rendered_ending: str
     """It differs from `ending` where a stop token had to be added."""
 
@@ -62,8 +64,8 @@ class Patterns:
             return None
         pieces: list[str | int | None] = []
         for start, end in pairwise([0, *(edge for span in marked.spans for edge in span), len(marked.text)]):
-            parts = _SLOT.split(marked.text[start:end])
-            pieces += [*(int(part) if at % 2 else part for at, part in enumerate(parts) if part), None]
+            split = _SLOT.split(marked.text[start:end])
+            pieces += [*(int(text) if at % 2 else text for at, text in enumerate(split) if text), None]
         texts = (marked.text, self._template.render(probe))
         return _Pattern(pieces[:-1], *(text.rpartition(slot(len(probe) - 1))[2] for text in texts))
 
@@ -85,7 +87,7 @@ class Patterns:
         return merged
 
     def _mark_long(self, probe: list[Message]) -> Marked | None:
-        """Each answer has around it what it has in a short chat of its neighbours."""
+        """In linear time: what is trained around each answer's content is taken from a chat of its neighbours."""
         context, answer, trailer = last_turn(self._template, probe, None)
         self._stops.add(self._template.last_control(answer) or self._template.stop)
         slots = {int(match[1]): match for match in _SLOT.finditer(context)}
@@ -105,6 +107,7 @@ class Patterns:
         return Marked(context + answer + trailer, [*spans, (len(context), len(context) + len(answer))])
 
     def _around(self, speakers: list[str], index: int) -> tuple[str, str] | None:
+        """The trained text before and after the content of one answer, in a chat with these roles."""
         roles = tuple((role, int(at in (index, len(speakers) - 1))) for at, role in enumerate(speakers))
         if (roles, index) not in self._surroundings:
             marked = self._mark_short(probe := _probe(roles))

@@ -4,7 +4,7 @@ import re
 
 from hftrain.records import Message
 
-_HARMONY = "<|channel|>analysis<|message|>"
+_HARMONY = "<|channel|>analysis<|message|>"  # gpt-oss. Its own template refuses this in an answer's content.
 _TAGS = {
     **{f"<{name}>": f"</{name}>" for name in ("think", "thinking", "thought", "reasoning", "scratchpad", "seed:think")},
     "[THINK]": "[/THINK]",
@@ -51,9 +51,7 @@ def untagged(messages: list[Message], own_format: str | None) -> list[Message]:
         if tag not in kept:
             thought, _, answer = messages[index]["content"].lstrip().removeprefix(tag).partition(_TAGS[tag])
             answer = _AROUND_THE_ANSWER.sub("", answer.strip()).strip()
-            moved[index] = (
-                messages[index]
-                | {"content": answer}
-                | ({"reasoning_content": thought.strip()} if thought.strip() else {})
-            )
+            moved[index] = messages[index] | {"content": answer}
+            if thought.strip():
+                moved[index]["reasoning_content"] = thought.strip()
     return moved

@@ -1,4 +1,4 @@
-"""What a chat template does, learnt by rendering probe chats with it. There is no table of models."""
+"""What a chat template does, learnt by rendering dummy chats (probes) with it. There is no table of models."""
 
 import contextlib
 import re
@@ -26,7 +26,7 @@ class TemplateRefusal(BadRow):
 
 
 def slot(index: int) -> str:
-    """Content that no template writes or changes."""
+    """The dummy content of a probe's turn, which no template writes or changes."""
     return f"hftrain{index}slot"
 
 
@@ -43,9 +43,12 @@ class ChatTemplate:
         self.tokenizer, self._options = tokenizer, options or {}
         self._reasoning_key = _REASONING_KEYS[0]
         self.counts = Counter() if counts is None else counts
+        # Control tokens are those added to the vocabulary, such as <|im_end|>.
         self.control = any_of(token for token in tokenizer.get_added_vocab() if token.strip())
         self._takes_parts = False
-        self._takes_parts = not self._shows(probe_chat("user", "assistant"))
+        if not self._shows(probe_chat("user", "assistant")):  # It may want a list of content parts, and no string.
+            self._takes_parts = True
+            self._takes_parts = self._shows(probe_chat("user", "assistant"))
         try:
             self._find_stop()
         except BadRow as cause:
@@ -73,15 +76,8 @@ class ChatTemplate:
 
     def samples(self) -> str:
         """Text with the control tokens for tools and reasoning, as far as the template takes them."""
-        schema = {
-            "name": "f",
-            "description": "f",
-            "parameters": {
-                "type": "object",
-                "properties": {"a": {"type": "string", "description": "a"}},
-                "required": [],
-            },
-        }
+        parameters = {"type": "object", "properties": {"a": {"type": "string", "description": "a"}}, "required": []}
+        schema = {"name": "f", "description": "f", "parameters": parameters}
         chat = probe_chat("user", "assistant", "tool", "assistant")
         chat[2] |= {"name": "f", "tool_call_id": "call12345"}
         texts = [self.reasoning_sample or ""]
@@ -138,12 +134,13 @@ class ChatTemplate:
         return matches[-1] if matches and text.endswith(matches[-1]) else None
 
     def _in_own_format(self, message: Message) -> dict[str, Any]:
-        """With the template's own key for reasoning, and with a list of parts if it takes no string."""
+        """With the template's own key for reasoning, and with content parts if it takes no string."""
         keys = for_template(message).items()
         turn = {self._reasoning_key if key == "reasoning_content" else key: value for key, value in keys}
         return turn | {"content": [{"type": "text", "text": turn["content"]}]} if self._takes_parts else turn
 
     def _shows(self, messages: list[Message]) -> bool:
+        """Whether the template takes this chat, and writes each turn's content as text."""
         try:
             text = self.render(messages)
         except BadRow:
@@ -160,7 +157,7 @@ class ChatTemplate:
         return None
 
     def _find_stop(self) -> None:
-        self._takes_parts = self._takes_parts and self._shows(probe_chat("user", "assistant"))
+        """Learn which token ends an answer, and what the template writes after it (the trailer)."""
         chat = probe_chat("user", "assistant", "user")
         prompt, answered = self.render(chat[:1], prompt=True), self.render(chat[:2])
         if slot(0) not in answered or slot(1) not in answered:

@@ -13,8 +13,8 @@ from hftrain.records import IGNORE, BadRow
 # A Unicode noncharacter. No token spans it, and it is itself left out, so a special-token string with one inside
 # is encoded as the text it is.
 BREAK = "\ufdd0"
-_MANY_SPANS = 16
-Tokens = tuple[list[int], list[int]]
+_MANY_SPANS = 16  # From here on, a binary search finds a span's tokens faster than the tokenizer does.
+Tokens = tuple[list[int], list[int]]  # Ids and labels.
 
 
 @dataclass(slots=True)
@@ -127,25 +127,26 @@ class SpanTokenizer:
         ids: list[int] = []
         labels: list[int] = []
         for index, (start, end) in enumerate(pairwise(edges)):
-            parts = marked.text[start:end].split(BREAK)
-            piece = self._join(parts, continued=start > 0)
+            fragments = marked.text[start:end].split(BREAK)
+            piece = self._join(fragments, continued=start > 0)
             ids += piece
             labels += piece if index % 2 else [IGNORE] * len(piece)
-            if index % 2 and not self._same(decode(self.tokenizer, piece), "".join(parts)):
-                lost = [c for c in dict.fromkeys("".join(parts)) if not self._same(self._round_trip(c), c)]
+            if index % 2 and not self._same(decode(self.tokenizer, piece), "".join(fragments)):
+                lost = [c for c in dict.fromkeys("".join(fragments)) if not self._same(self._round_trip(c), c)]
                 return BadRow(
                     f"the tokenizer cannot spell the answer: it loses {''.join(lost[:10]) or 'some text'!r}. "
                     "Remove those characters, or use a model whose vocabulary has them."
                 )
         return ids, labels
 
-    def _join(self, parts: list[str], continued: bool = False) -> list[int]:
+    def _join(self, fragments: list[str], continued: bool = False) -> list[int]:
+        """Tokenize each fragment by itself. `continued` says that other text comes before the first."""
         ids: list[int] = []
-        for part in filter(None, parts):
+        for fragment in filter(None, fragments):
             # SentencePiece puts a space before every text. After a line break it does not.
-            after = self._encode("\n" + part) if self._adds_space and (ids or continued) else []
+            after = self._encode("\n" + fragment) if self._adds_space and (ids or continued) else []
             anchored = after and after[: len(self._newline)] == self._newline
-            ids += after[len(self._newline) :] if anchored else self._encode(part)
+            ids += after[len(self._newline) :] if anchored else self._encode(fragment)
         return ids
 
     def _same(self, decoded: str, text: str) -> bool:

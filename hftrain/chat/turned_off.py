@@ -9,7 +9,7 @@ from bisect import bisect_left
 from hftrain.chat.tokens import Marked
 from hftrain.records import TURNED_OFF, BadRow, Message
 
-# Unicode noncharacters. A prefill has no opening mark: whatever the template writes before it is given too.
+# Unicode noncharacters. A prefill needs no opening mark, since nothing before it in the answer is trained.
 _OFF, _ON, _PREFILL_END = "\ufdd1", "\ufdd2", "\ufdd3"
 _MARKS = re.compile(f"[{_OFF}{_ON}{_PREFILL_END}]")
 
@@ -21,6 +21,7 @@ def with_marks(messages: list[Message], everything: bool, skip_space: bool) -> l
 
 
 def without_marks(marked: Marked) -> Marked:
+    """The text without the marks, and its spans without what the marks enclosed."""
     marks = list(_MARKS.finditer(marked.text))
     places = [mark.start() for mark in marks]
     spans = []

@@ -19,16 +19,17 @@ from hftrain.readers.limits import MAX_BLANK_CHARACTERS, MAX_BLANK_LINES, MAX_SK
 
 READ_ERRORS = (OSError, EOFError, UnicodeError, lzma.LZMAError, zstd.ZstdError)
 READ_ERRORS += tuple(library.error for library in (zlib, isal_zlib, zlib_ng) if library)  # type: ignore[assignment]
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 # chardet names the narrowest encoding that fits its sample. The rest of the file may need the one that extends it.
-_WIDER = {"shift_jis": "cp932", "gb2312": "gb18030", "big5": "cp950"}
-# xopen takes three letters for proof of bzip2, but a level and the mark of a block or of the end must follow them.
+_WIDER = {"shift_jis": "cp932", "big5": "cp950"}
+# xopen would unpack any text that starts with "BZh". In real bzip2, a level and a block's signature follow.
 _TEXT_LIKE_BZIP2 = re.compile(rb"BZh(?![1-9](1AY|\x17rE))")
 _CHUNK = 1 << 20
 _CHUNKS_SEARCHED = 256
 _SAMPLE_BYTES = 1 << 15
+# ASCII says nothing about the code page, so long stretches of it are cut out of the detector's sample.
 _LONG_ASCII = re.compile(rb"([\x01-\x7f]{10})[\x01-\x7f]+([\x01-\x7f]{10})")
-# A few words fit several code pages about equally, and Western files are by far the most common.
+# A few words fit several code pages about equally, and Western files are by far the most common (docs/files.md).
 _HEAD_START = {"windows-1252": 0.05}
 
 # Bytes that do not decode become a surrogate, so that the row that holds them can be named and skipped.
@@ -53,7 +54,8 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 @contextmanager
 def open_text(path: Path, encoding: str | None, name: str) -> Iterator[IO[str]]:
     with open_bytes(path) as file:
-        if file.read(4).startswith(_MARKS) or not encoding:  # A file's own mark outranks a setting for all files.
+        # A file's byte-order mark outranks data.encoding, which may be meant for other files.
+        if file.read(4).startswith(_BYTE_ORDER_MARKS) or not encoding:
             encoding = _encoding(path, name, path.stat().st_mtime_ns, path.stat().st_size)
         file.seek(0)
         with io.TextIOWrapper(file, encoding, errors="hftrain-mark") as text:  # type: ignore[type-var]
@@ -70,7 +72,7 @@ def bounded_lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_SKIPPED_CHARACTERS + 2), ""), first):
         if len(line) > MAX_SKIPPED_CHARACTERS + 1:
             raise UserError(f"{name}, line {number}: {TOO_LONG}")
-        line = line.removeprefix("\ufeff")  # Files that were joined keep their marks.
+        line = line.removeprefix("\ufeff")  # Files that were joined keep their byte-order marks.
         if BLANK.fullmatch(line):
             blank_characters += len(line)
             if number - filled > MAX_BLANK_LINES or blank_characters > MAX_BLANK_CHARACTERS:
@@ -83,7 +85,7 @@ def bounded_lines(file: IO[str], name: str, first: int = 1) -> Iterator[str]:
 @cache  # Keyed on the file's time and size, so that a guess is announced once.
 def _encoding(path: Path, name: str, *_version: int) -> str:
     sample = _first_beyond_ascii(path)
-    if not sample.startswith(_MARKS) and _is_utf8(sample):
+    if not sample.startswith(_BYTE_ORDER_MARKS) and _is_utf8(sample):
         return "utf-8"
     import chardet
 
@@ -104,19 +106,19 @@ def _first_beyond_ascii(path: Path) -> bytes:
     with open_bytes(path) as file:
         sample = file.read(_CHUNK)
         for _ in range(_CHUNKS_SEARCHED):
-            if not sample or not sample.isascii() or _is_wide(sample):
+            if not sample or not sample.isascii() or _is_utf16_or_32(sample):
                 break
             sample = file.read(_CHUNK)
         return sample + file.readline(_CHUNK)
 
 
-def _is_wide(sample: bytes) -> bool:
-    """UTF-16 and UTF-32 may be valid as UTF-8, but are full of zero bytes."""
+def _is_utf16_or_32(sample: bytes) -> bool:
+    """They may be valid as UTF-8, but are full of zero bytes."""
     return sample[:200].count(0) > len(sample[:200]) / 8
 
 
 def _is_utf8(sample: bytes) -> bool:
-    """A few damaged bytes do not make it a code page: their rows are refused, and the others are read rightly."""
+    """Whether most of what is not ASCII is valid UTF-8. A few damaged bytes then spoil only their own rows."""
     text = sample.decode("utf-8", "hftrain-mark")
     beyond_ascii = len(text) - len(text.encode("ascii", "ignore"))
-    return text.count("\udcff") <= beyond_ascii / 2 and not _is_wide(sample)
+    return text.count("\udcff") <= beyond_ascii / 2 and not _is_utf16_or_32(sample)

@@ -1,4 +1,4 @@
-"""Read one file as rows. Its content says what it is; its extension only settles what the content leaves open."""
+"""Read one file as rows. Its content says what it is; its extension counts only where the content is unclear."""
 
 import re
 from collections.abc import Iterator
@@ -12,7 +12,6 @@ from hftrain.readers.json_rows import Bookmark
 from hftrain.readers.limits import MAX_ROW_CHARACTERS, TOO_LONG
 from hftrain.readers.options import FileOptions
 from hftrain.readers.tables import find_layout, read_delimited
-from hftrain.readers.workbooks import read_workbook
 from hftrain.records import Row, RowError
 
 DOCUMENT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".rst"}
@@ -44,6 +43,8 @@ def read_file(
                 if start.startswith(magic):
                     raise UserError(f"{name} is {what}.")
             if start.startswith(b"PK\x03\x04"):
+                from hftrain.readers.workbooks import read_workbook  # openpyxl is slow to import.
+
                 yield from read_workbook(file, name, options)
             elif start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
                 from hftrain.readers.arrow_rows import read_arrow  # pyarrow is slow to import.
@@ -58,12 +59,12 @@ def read_file(
 def _read_text(path: Path, name: str, options: FileOptions, bookmark: Bookmark) -> Iterator[Row | RowError]:
     with open_text(path, options.encoding, name) as file:
         head = _head(file, name)
-    if head[:1000].count("\0") > 3:
-        raise UserError(f"{name} is not text, JSON, CSV, xlsx, Parquet or Arrow. If it is text, set data.encoding.")
-    if not head.strip():
-        return
-    kind = options.format or _kind(name, head, options)
-    with open_text(path, options.encoding, name) as file:
+        if head[:1000].count("\0") > 3:
+            raise UserError(f"{name} is not text, JSON, CSV, xlsx, Parquet or Arrow. If it is text, set data.encoding.")
+        if not head.strip():
+            return
+        kind = options.format or _kind(name, head, options)
+        file.seek(0)
         if kind == "json":
             yield from read_json(file, name, head, bookmark, options)
         elif kind == "table":

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, zip_longest
 from typing import TypeVar
 
@@ -30,26 +30,20 @@ _TWO_HEADERS = (
 
 
 @dataclass
-class Header:
-    index: int
-    """Which row names the columns. What is above it is a title."""
-    known: int = 0
-    """How many of the names hftrain or the config knows."""
-    named: int = 0
-    """How many of the names `data.columns` has."""
-    doubt: str = ""
-    """Why the row cannot be trusted to be the header."""
+class TableRow:
+    """One of a table's first rows, as a candidate for its header."""
 
-
-@dataclass
-class _Row:
     index: int
     cells: list[str]
     """The cells that are not empty."""
-    width: int
-    """Up to the last of them."""
-    known: int
-    named: int
+    width: int = 0
+    """The number of columns up to the last of those cells."""
+    known: int = 0
+    """How many cells are column names that hftrain, the task or `data.columns` knows."""
+    configured: int = 0
+    """How many are named in `data.columns`."""
+    doubt: str = ""
+    """Why the row, though chosen, cannot be trusted to be the header."""
 
 
 def first_rows(rows: Iterable[_T], is_blank: Callable[[_T], object]) -> list[_T]:
@@ -62,51 +56,53 @@ def first_rows(rows: Iterable[_T], is_blank: Callable[[_T], object]) -> list[_T]
     return sample
 
 
-def find_header(table: list[list[str]], names: ColumnNames) -> Header:
+def find_header(table: list[list[str]], names: ColumnNames) -> TableRow:
     """The header among a table's first rows: the first row, unless it is a title."""
-    named, known = names.configured, names.usual | names.configured
+    known = names.usual | names.configured
     rows = []
     for index, cells in enumerate(table):
         if filled := {column: cell.strip() for column, cell in enumerate(cells, 1) if cell.strip()}:
             words = {plain_name(cell) for cell in filled.values() if len(cell) < _LONGEST_NAME}
-            rows.append(_Row(index, [*filled.values()], max(filled), len(words & known), len(words & named)))
+            counts = len(words & known), len(words & names.configured)
+            rows.append(TableRow(index, [*filled.values()], max(filled), *counts))
     if not rows:
-        return Header(0)
+        return TableRow(0, [])
     best, rival = _choose(rows)
     if rival:
-        return Header(rival.index, rival.known, rival.named, _TWO_HEADERS.format(excerpt(", ".join(best.cells))))
-    is_data = not best.named and _looks_like_data(table[best.index], table[best.index + 1 :], known)
-    return Header(best.index, best.known, best.named, _NO_HEADER if is_data else "")
+        return replace(rival, doubt=_TWO_HEADERS.format(excerpt(", ".join(best.cells))))
+    is_data = not best.configured and _looks_like_data(table[best.index], table[best.index + 1 :], known)
+    return replace(best, doubt=_NO_HEADER) if is_data else best
 
 
-def _choose(rows: list[_Row]) -> tuple[_Row, _Row | None]:
-    """The header, and a later row that may as well be it. A known name alone proves nothing: it may be a value."""
+def _choose(rows: list[TableRow]) -> tuple[TableRow, TableRow | None]:
+    """The likeliest header, and a later row that is just as likely. One known name, such as `user`, may be a value."""
     usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
     best, rival = next(row for row in rows if len(row.cells) >= min(usual, 2)), None
     best = rows[0] if rows[0].known else best
     for at, row in enumerate(rows[1:], 1):
         above, after_gap = rows[:at], row.index - rows[at - 1].index > 1
-        is_named = row.known >= 2 and row.named > max(other.named for other in above)
+        is_configured = row.known >= 2 and row.configured > max(other.configured for other in above)
         is_wider = row.known > 0 and after_gap and len(row.cells) > len(best.cells) == 1
         is_likelier = row.known > best.known or is_wider
-        if is_named or (is_likelier and best.known < 2 and _are_titles(above, row, rows[at + 1 :])):
+        if is_configured or (is_likelier and best.known < 2 and _are_titles(above, row, rows[at + 1 :])):
             best, rival = row, None
         elif row.known > best.known and not rival and _is_rival(best, row, after_gap):
             rival = row
     below = next((row for row in rows if row.index > best.index), None)
-    is_second_header = below and best.known and not best.named and _has_only_names(below)
+    is_second_header = below and best.known and not best.configured and _has_only_names(below)
     if below and is_second_header and {*map(plain_name, below.cells)} != {*map(plain_name, best.cells)}:
         return best, below
     return best, rival
 
 
-def _has_only_names(row: _Row) -> bool:
+def _has_only_names(row: TableRow) -> bool:
     return row.known == len(row.cells) > 1
 
 
-def _are_titles(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
+def _are_titles(above: list[TableRow], header: TableRow, below: list[TableRow]) -> bool:
+    """Whether the rows above a candidate for the header are plainly a title, and not a table."""
     after_gap = header.index - above[-1].index > 1
-    if len(header.cells) > 1 and all(len(row.cells) == 1 and not row.named for row in above):
+    if len(header.cells) > 1 and all(len(row.cells) == 1 and not row.configured for row in above):
         # A known name at the top may instead head a single column, whose cells have commas in them.
         return not above[0].known or (after_gap and len(above) == 1)
     if any(row.known and (len(row.cells) > 1 or len(header.cells) == 1) for row in above):
@@ -115,20 +111,20 @@ def _are_titles(above: list[_Row], header: _Row, below: list[_Row]) -> bool:
     is_caption = len(above) <= 5 and any(map(_CAPTION.search, above[0].cells))
     if (len(above) == 1 and _has_only_names(header)) or (is_caption and header.known >= 2):
         return True
-    # A blank row above, where the table has none below it.
+    # A blank row sets a title apart, unless the table has blank rows between all of its rows.
     is_set_apart = after_gap and (not below or below[0].index == header.index + 1)
     if len(header.cells) == 1:
         are_phrases = len(above) <= 3 and all(" " in row.cells[0] for row in above)
         return all(len(row.cells) == 1 for row in above + below[:1]) and (
-            is_set_apart or are_phrases or header.named > 0
+            is_set_apart or are_phrases or header.configured > 0
         )
     width = header.width if header.known >= 2 else min(header.width, max((row.width for row in below), default=0))
     return all(row.width < width for row in above) or (is_set_apart and header.known >= 2)
 
 
-def _is_rival(best: _Row, row: _Row, after_gap: bool) -> bool:
-    """Whether a row that has no plain title above it is too like a header to be taken for data."""
-    if best.named or best.known >= 2:
+def _is_rival(best: TableRow, row: TableRow, after_gap: bool) -> bool:
+    """Whether a row below the likeliest header looks so much like one that the user has to choose."""
+    if best.configured or best.known >= 2:
         return False
     if best.known:
         return (after_gap and row.known == len(row.cells)) or len(best.cells) == 1
@@ -155,7 +151,7 @@ def _looks_like_data(first: list[str], below: list[list[str]], known: frozenset[
 
 
 def named_rows(
-    rows: Iterable[tuple[str, list[str]]], header: Header, known: ColumnNames, ragged: bool = False
+    rows: Iterable[tuple[str, list[str]]], header: TableRow, known: ColumnNames, ragged: bool = False
 ) -> Iterator[Row | RowError]:
     """The rows below the header, from each row's place and cells. Rows of a `ragged` table may end early."""
     rows = iter(rows)
@@ -173,8 +169,9 @@ def named_rows(
         warn_once(f"{top} is taken for the names of the columns. If it is data, add a line of names above it.")
     unnamed = [column for column, name in enumerate(names) if not name]
     plain = _plain_names(first)
-    starts = {name.strip().casefold()[:4] for name in ("", *first, *known.usual)}  # Rules out most rows quickly.
-    notices: dict[str, str] = {}  # The first place of each.
+    # For speed, a row is compared with the header only if its first letters are those of a column name.
+    starts = {name.strip().casefold()[:4] for name in ("", *first, *known.usual)}
+    notices: dict[str, str] = {}  # Where each was first due, so that it is given once.
     is_below_header = True
 
     def tell(place: str, notice: str) -> None:

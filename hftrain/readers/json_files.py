@@ -6,23 +6,15 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from hftrain.errors import UserError
+from hftrain.readers import limits
 from hftrain.readers.json_layouts import MAX_WRAPPER_DEPTH, WRAPPERS, is_object_row, is_row, path_to_rows, table_rows
 from hftrain.readers.json_rows import DECODER, Bookmark, checked_row, read_lines
-from hftrain.readers.limits import (
-    MAX_BLANK_CHARACTERS,
-    MAX_BLANK_LINES,
-    MAX_ROW_CHARACTERS,
-    MAX_SKIPPED_CHARACTERS,
-    TOO_BLANK,
-    TOO_DEEP,
-    TOO_LONG,
-)
 from hftrain.readers.notices import listed, warn_once
 from hftrain.readers.options import FileOptions
 from hftrain.records import BadRow, Row, RowError, is_chat, is_message
 
 _MAX_KEYS = 500_000
-_NOT_WRAPPED = f'{TOO_LONG} If it is a whole table, save it as a list of rows: in pandas, with orient="records".'
+_NOT_WRAPPED = f'{limits.TOO_LONG} If it is a whole table, save it as a list of rows: in pandas, with orient="records".'
 _CHUNK = 1 << 20
 _SPACE = re.compile(r"\s*")
 
@@ -30,23 +22,23 @@ _SPACE = re.compile(r"\s*")
 def read_json(
     file: IO[str], name: str, head: str, bookmark: Bookmark, options: FileOptions
 ) -> Iterator[Row | RowError]:
-    # The second line decides too, so that a broken first line is one bad row and not a broken file.
+    # It is JSON Lines if either of the first two lines is a whole object: a broken first line is then one bad row.
     lines = [line.rstrip() for line in head.lstrip("\n").split("\n", 50) if line.strip()]
     has_row = len(lines) > 1 and any(line.startswith("{") and line.endswith("}") for line in lines[:2])
     if has_row and not lines[0].lstrip().startswith("[") and not _starts_with_long_value(lines):
         return read_lines(file, name, bookmark, options.literal)
-    return _Values(file, name, options).rows()
+    return _JsonStream(file, name, options).rows()
 
 
 def _starts_with_long_value(lines: list[str]) -> bool:
-    """Whether the first value goes on over several lines. A row that was cut short fails by the third."""
+    """Whether the first value spans several lines. A line that was merely cut off fails to parse by line 3."""
     try:
         return json.JSONDecoder().raw_decode("\n".join([*lines, ""]).lstrip())[1] > len(lines[0])
     except (ValueError, RecursionError) as error:
         return getattr(error, "lineno", 0) > 3
 
 
-class _Values:
+class _JsonStream:
     """Reads the values of a JSON file one at a time, so that a large array is never in memory at once."""
 
     def __init__(self, file: IO[str], name: str, options: FileOptions) -> None:
@@ -66,7 +58,7 @@ class _Values:
     def _first_object(self) -> Iterator[Row | RowError]:
         """A row, or the rows of a file such as {"version": 1, "data": [...]}."""
         place = self._place()
-        if self._decode(place, MAX_ROW_CHARACTERS) is None:
+        if self._decode(place, limits.MAX_ROW_CHARACTERS) is None:
             value, at_rows = self._outline(MAX_WRAPPER_DEPTH, stop_at_rows=True)
             row: Row | RowError = RowError(place, _NOT_WRAPPED)
             is_alone, table = at_rows or not self._peek(), []
@@ -92,7 +84,7 @@ class _Values:
     def _outline(self, depth: int, key: str = "", stop_at_rows: bool = False) -> tuple[Any, bool]:
         """Pass over a value that may not fit in memory, and keep only the first rows of each list of rows.
 
-        Also whether it stopped early, at a list whose name leaves no doubt.
+        The flag is true if it stopped early, at a list of objects under a key such as `data`.
         """
         start = self._peek()
         if start == "{" and depth:
@@ -118,7 +110,7 @@ class _Values:
         others: list[str] = []
         yield from self._rows_under(path, others)
         if self._peek():
-            raise UserError(f"{place}: {TOO_LONG}")
+            raise UserError(f"{place}: {limits.TOO_LONG}")
         if others:
             hint = " data.system gives every row a system prompt." if "system" in others else ""
             warn_once(f"{self.name}: the rows are those under '{'.'.join(path)}'. Not used: {listed(others)}.{hint}")
@@ -153,7 +145,7 @@ class _Values:
             self._fill(_CHUNK)
         offset = _SPACE.match(self.buffer, self.at + 1).end() - self.at  # type: ignore[union-attr]
         try:
-            found = self._decode("", MAX_SKIPPED_CHARACTERS, offset)
+            found = self._decode("", limits.MAX_SKIPPED_CHARACTERS, offset)
         except UserError:
             return None
         return found and found[0]
@@ -163,6 +155,7 @@ class _Values:
         return (f"{self._place()} (item {number})" for number in self._members("]"))
 
     def _members(self, closing: str) -> Iterator[int]:
+        """Stop before each member of the array or object that starts here, for the caller to take it."""
         self._advance(self.at + 1)
         number = 0
         while self._peek() != closing:
@@ -177,9 +170,9 @@ class _Values:
     def _row(self, place: str) -> Row | RowError:
         return checked_row(place, *self._take(place), self.options.literal)
 
-    def _take(self, place: str, too_long: str = TOO_LONG) -> tuple[Any, str]:
+    def _take(self, place: str, too_long: str = limits.TOO_LONG) -> tuple[Any, str]:
         """The value that starts here, and its text."""
-        if (found := self._decode(place, MAX_SKIPPED_CHARACTERS)) is None:
+        if (found := self._decode(place, limits.MAX_SKIPPED_CHARACTERS)) is None:
             raise UserError(f"{place}: {too_long}")
         value, end = found
         text = self.buffer[self.at : end]
@@ -197,7 +190,7 @@ class _Values:
             except (BadRow, ValueError) as cause:
                 raise UserError(f"{place}: {cause}") from None
             except RecursionError:
-                raise UserError(f"{place}: {TOO_DEEP}") from None
+                raise UserError(f"{place}: {limits.TOO_DEEP}") from None
             if end - self.at > limit:
                 return None
             # Near the buffer's end, the value may only be cut short. Doubling keeps the time linear.
@@ -212,13 +205,14 @@ class _Values:
         return f"{self.name}, line {self.line}"
 
     def _peek(self) -> str:
+        """Move past white space, and return the next character."""
         line, blank = self.line, 0
         while True:
             end = _SPACE.match(self.buffer, self.at).end()  # type: ignore[union-attr]
             blank += end - self.at
             self._advance(end)
-            if blank > MAX_BLANK_CHARACTERS or self.line - line > MAX_BLANK_LINES:
-                raise UserError(f"{self.name}, line {line}: {TOO_BLANK}")
+            if blank > limits.MAX_BLANK_CHARACTERS or self.line - line > limits.MAX_BLANK_LINES:
+                raise UserError(f"{self.name}, line {line}: {limits.TOO_BLANK}")
             if self.at < len(self.buffer) or not self._fill(_CHUNK):
                 return self.buffer[self.at : self.at + 1]
 

@@ -39,7 +39,7 @@ def _lists_of_rows(value: dict[str, Any], names: ColumnNames, depth: int) -> lis
     if any(plain_name(key) in names.configured or _marks_a_row(key, inner, names) for key, inner in value.items()):
         return []
     found = [key for key, items in lists.items() if any(is_row(item, key) for item in items[:10])]
-    # One item beside other keys is part of a row, as in {"task": ..., "instances": [{...}]}.
+    # One item beside other keys belongs to a row, as in {"task": ..., "instances": [{...}]}.
     found = [key for key in found if len(lists[key]) > 1 or len(value) == 1 or plain_name(key) in WRAPPERS]
     if found or depth == 1:
         return [(key,) for key in [key for key in found if plain_name(key) in WRAPPERS] or found]
@@ -48,11 +48,12 @@ def _lists_of_rows(value: dict[str, Any], names: ColumnNames, depth: int) -> lis
 
 
 def _marks_a_row(key: str, value: Any, names: ColumnNames) -> bool:
+    """Whether an object with this key and value is a row, and not a wrapper around rows."""
     if is_chat(value) or (isinstance(value, dict) and any(map(is_chat, value.values()))):
         return True
     first = value[0] if isinstance(value, list) and value else None
     inner = first if isinstance(first, dict) else {}
-    # Pairs under `conversation` may be the turns of one chat. Under `content` they are rows.
+    # A list of {prompt, completion} is one chat under `conversation`, but is the rows under `content`.
     holds_pairs = plain_name(key) not in names.of_lists and len(_row_keys(inner, names)) > 1
     holds_rows = holds_pairs or any(map(is_chat, [first, *inner.values()]))
     return plain_name(key) in names.declared or (plain_name(key) in names.of_a_row and not holds_rows)
@@ -66,21 +67,21 @@ def table_rows(value: dict[str, Any], names: ColumnNames, name: str) -> list[dic
     """The rows of a table as pandas or `to_dict` saves it: by columns, by index, or split. Otherwise none."""
     if not value or names.picks_list_items:
         return []
-    parts = [*value.values()]
+    inner = [*value.values()]
     if {"columns", "data"} <= value.keys() <= {"columns", "index", "data"}:
         header, rows = value["columns"], value["data"]
         if isinstance(rows, list) and _are_equally_long([header, *rows]) and len(set(map(str, header))) == len(header):
             return [dict(zip(map(str, header), row, strict=True)) for row in rows]
-    if _are_equally_long(parts) and _are_columns(value, names):
-        return [dict(zip(value, row, strict=True)) for row in zip(*parts, strict=True)]
-    if not all(isinstance(part, dict) and part for part in parts):
+    if _are_equally_long(inner) and _are_columns(value, names):
+        return [dict(zip(value, row, strict=True)) for row in zip(*inner, strict=True)]
+    if not all(isinstance(item, dict) and item for item in inner):
         return []
-    if all(part.keys() == parts[0].keys() for part in parts):
-        if _is_index(parts[0]):
-            return [{column: cells[label] for column, cells in value.items()} for label in parts[0]]
-        if len(parts) > 1 and len(parts[0]) > 1 and _row_keys(value, names):
+    if all(item.keys() == inner[0].keys() for item in inner):
+        if _is_index(inner[0]):
+            return [{column: cells[label] for column, cells in value.items()} for label in inner[0]]
+        if len(inner) > 1 and len(inner[0]) > 1 and _row_keys(value, names):
             warn_once(f'{name} is read as one row. If pandas wrote it, save it with orient="records".')
-    return parts if _is_index(value) and not _row_keys(value, names) else []
+    return inner if _is_index(value) and not _row_keys(value, names) else []
 
 
 def _are_equally_long(lists: list[Any]) -> bool:
@@ -101,4 +102,5 @@ def _are_columns(lists: dict[str, list[Any]], names: ColumnNames) -> bool:
 
 
 def _is_index(labels: dict[str, Any]) -> bool:
+    """Whether the keys look like a DataFrame's row labels, and not like column names."""
     return all(re.search(r"\d", label) for label in labels)

@@ -123,12 +123,10 @@ def _check(value: Any, text: str) -> None:
         raise BadRow(TOO_LONG)
     if is_undecoded(text):
         raise BadRow(UNDECODED)
-    if text.count("{") + text.count("[") > MAX_NESTING:
+    if isinstance(value, dict | list) and text.count("{") + text.count("[") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
-            inner = (
-                item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-            )
+            inner = (item.values() if isinstance(item, dict) else item for item in level)
             level = [child for children in inner for child in children if isinstance(child, dict | list)]
         if level:
             raise BadRow(TOO_DEEP)

@@ -99,8 +99,8 @@ class _Login(urllib.request.BaseHandler):
 
 
 def _server(address: str) -> str:
-    parts = split_url(address)
-    return f"{parts.scheme}{parts.place.partition('/')[0]}".lower()
+    url = split_url(address)
+    return f"{url.scheme}{url.place.partition('/')[0]}".lower()
 
 
 def _address_and_login(url: str) -> tuple[str, _Login]:

@@ -10,7 +10,7 @@ from typing import IO
 
 from hftrain.errors import UserError
 from hftrain.readers.decoding import BLANK, bounded_lines
-from hftrain.readers.headers import MAX_SAMPLE_ROWS, SAMPLE_ROWS, Header, find_header, first_rows, named_rows
+from hftrain.readers.headers import MAX_SAMPLE_ROWS, SAMPLE_ROWS, TableRow, find_header, first_rows, named_rows
 from hftrain.readers.limits import MAX_SKIPPED_CHARACTERS, TOO_LONG
 from hftrain.readers.options import FileOptions
 from hftrain.records import Row, RowError
@@ -27,7 +27,7 @@ _QUOTE_REMEDY = 'Close it and double each " inside the cell, or set data.quotes=
 @dataclass
 class Layout:
     delimiter: str
-    header: Header
+    header: TableRow
     width: int
     regular: float
     """The share of the sampled rows that are as wide as the header."""
@@ -85,7 +85,7 @@ def _split_lines(
             yield f"{name}, line {number}", [] if number == top + 2 else _markdown_cells(line)
         return
 
-    written: list[str] = []  # The lines of the row that is being read.
+    written: list[str] = []  # The lines of the row that is being read, as typed.
     place = ""
 
     def remembered() -> Iterator[str]:
@@ -152,7 +152,7 @@ def _spans_whole_rows(cells: list[str]) -> bool:
 
 
 def _is_spaced(lines: list[str], head: str, delimiter: str) -> bool:
-    """Whether the table was typed with a space after each delimiter. Only its header can show that."""
+    """Whether the table was typed with a space after each delimiter. The header decides: a cell may be indented."""
     names, *rows = [[cell for cell in row[1:] if cell] for row in _sample(lines[:2], delimiter)] or [[]]
     if not names or not names[0].startswith(" "):
         return False

@@ -1,8 +1,12 @@
-"""Look over a workbook's XML in bounded memory, before openpyxl loads any cell of it whole."""
+"""Measure a workbook's XML in bounded memory first, since openpyxl would load a cell of any size."""
 
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import IO
 from xml.parsers import expat
+
+from openpyxl.reader.excel import ExcelReader
+from openpyxl.utils import column_index_from_string, get_column_letter, range_boundaries
+from openpyxl.xml.constants import SHARED_STRINGS
 
 from hftrain.errors import UserError
 from hftrain.readers.limits import MAX_BLANK_LINES, MAX_ROW_CHARACTERS, MAX_SKIPPED_CHARACTERS, TOO_LONG
@@ -15,7 +19,7 @@ _EMPTY_CELLS_FOR_EACH_FILLED = 100
 
 
 class _TooLong(Exception):
-    pass
+    """A row or a shared string is over the limit."""
 
 
 @dataclass
@@ -34,8 +38,6 @@ class Survey:
         return max(_MAX_EMPTY_CELLS, _EMPTY_CELLS_FOR_EACH_FILLED * self.cells)
 
     def check(self) -> None:
-        from openpyxl.utils import get_column_letter, range_boundaries
-
         if self.unsaved_formula:
             raise UserError(
                 f"{self.place}, cell {self.unsaved_formula}: it is a formula with no saved value. Open and save the "
@@ -54,16 +56,13 @@ class Survey:
 
 
 def survey_sheets(file: IO[bytes], name: str) -> dict[str, Survey]:
-    from openpyxl.reader.excel import ExcelReader
-    from openpyxl.xml.constants import SHARED_STRINGS
-
     book = ExcelReader(file, read_only=True, keep_links=False)
     book.read_manifest()
     book.read_workbook()
     strings, long_string = _Scan("si"), None
     try:
-        if part := book.package.find(SHARED_STRINGS):
-            strings.run(book.archive.open(part.PartName[1:]))
+        if entry := book.package.find(SHARED_STRINGS):
+            strings.run(book.archive.open(entry.PartName[1:]))
     except _TooLong:
         long_string = str(strings.items - 1)
     surveys = {}
@@ -85,15 +84,15 @@ class _Scan:
 
     def __init__(self, item: str) -> None:
         self.item, self.items, self.characters = item, 0, 0
-        self.tag = ""
+        self.tag = ""  # In xlsx, `c` is a cell, `t` text, `v` a value, `f` a formula and `si` a shared string.
 
-    def run(self, part: IO[bytes]) -> None:
+    def run(self, xml: IO[bytes]) -> None:
         parser = expat.ParserCreate()
         parser.buffer_text = True
         parser.StartElementHandler, parser.CharacterDataHandler = self.start, self.text
         parser.EndElementHandler = self.end
         items = item_bytes = 0
-        while chunk := part.read(_CHUNK):
+        while chunk := xml.read(_CHUNK):
             parser.Parse(chunk)
             items, item_bytes = self.items, (item_bytes + len(chunk) if items == self.items else 0)
             if item_bytes > 2 * MAX_SKIPPED_CHARACTERS:  # Tags and white space, which `text` does not count.
@@ -116,17 +115,13 @@ class _Scan:
 
 class _SheetScan(_Scan):
     def __init__(self, survey: Survey, long_string: str | None) -> None:
-        from openpyxl.utils import column_index_from_string
-
+        """`long_string` is the index of a shared string that is too long, so that its cell can be named."""
         super().__init__("row")
         self.survey, self.long_string = survey, long_string
-        self.column_number: Any = column_index_from_string
         self.row, self.column, self.tags = 0, 0, 0
         self.kind, self.value, self.is_formula = "n", "", False
 
     def cell(self) -> str:
-        from openpyxl.utils import get_column_letter
-
         return f"{get_column_letter(min(max(self.column, 1), 16_384))}{self.row}"
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
@@ -138,7 +133,7 @@ class _SheetScan(_Scan):
             )
         if self.tag == "c":
             letters = attributes.get("r", "").rstrip("0123456789")
-            self.column = self.column_number(letters) if letters else self.column + 1
+            self.column = column_index_from_string(letters) if letters else self.column + 1
             self.kind, self.value, self.is_formula = attributes.get("t", "n"), "", False
         elif self.tag == "row":
             self.row, self.column = int(float(attributes.get("r", self.row + 1))), 0

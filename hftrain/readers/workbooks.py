@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, Any
 
+import openpyxl
+
 from hftrain.errors import UserError
 from hftrain.readers.headers import find_header, first_rows, named_rows
 from hftrain.readers.notices import listed, warn_once
@@ -23,8 +25,6 @@ class _Error(str):
 
 
 def read_workbook(file: IO[bytes], name: str, options: FileOptions) -> Iterator[Row | RowError]:
-    import openpyxl
-
     try:
         surveys = survey_sheets(file, name)
         book = openpyxl.load_workbook(file, read_only=True, data_only=True, keep_links=False)
@@ -32,8 +32,7 @@ def read_workbook(file: IO[bytes], name: str, options: FileOptions) -> Iterator[
         tables = {}
         for sheet in filled:
             if sheet.title == options.sheet or (options.sheet is None and sheet.sheet_state == "visible"):
-                survey = surveys[sheet.title]
-                rows = _sheet_rows(sheet, survey)
+                rows = _sheet_rows(sheet, surveys[sheet.title])
                 sample = first_rows(rows, lambda row: not row[1])
                 header = find_header([cells for _, cells in sample], options.names)
                 tables[sheet.title] = header, chain(sample, rows)

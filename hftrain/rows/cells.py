@@ -33,6 +33,11 @@ def as_text(value: Any) -> str | None:
     return as_written(value) if isinstance(value, dict | list | int | float) else str(value)
 
 
+def as_list(value: Any) -> list[Any]:
+    """Where a list is expected, users also write a lone item."""
+    return value if isinstance(value, list) else [value]
+
+
 def as_number(value: Any) -> float | None:
     """The number that a value is or spells, with a decimal point or comma."""
     if isinstance(value, int | float):

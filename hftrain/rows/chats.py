@@ -1,6 +1,8 @@
 """Put a row's columns together as one chat: its system prompt, history, prompt and answers."""
 
 import re
+from itertools import cycle
+from typing import Any
 
 from hftrain.records import BadRow, Message, Record
 from hftrain.rows.cells import from_json_cell, is_empty, snake_name
@@ -10,7 +12,7 @@ from hftrain.rows.row_parts import RowParts, read_answer
 from hftrain.rows.transcripts import read_transcript
 from hftrain.rows.turns import answered, as_context, is_prefilled, repeats, shared_turns
 
-_CUE = re.compile(r"(\n|### ?)assistant:\s*\Z", re.IGNORECASE)
+_ENDS_WITH_ASSISTANT = re.compile(r"(\n|### ?)assistant:\s*\Z", re.IGNORECASE)
 
 
 def read_chat(row: RowParts, record: Record) -> list[Message]:
@@ -62,9 +64,11 @@ def _is_only_history(row: RowParts, chat: list[Message]) -> bool:
 
 def _prompt(row: RowParts) -> list[Message]:
     prompt = row.values["prompt"]
-    # A dialogue that is there to be summarised or judged does not end with a cue for the assistant.
-    cued = isinstance(prompt, str) and (prompt.startswith("\n\nHuman: ") or _CUE.search(prompt[-40:]))
-    messages = (cued and read_transcript(prompt, row.reading)) or row.turns("prompt", "user")
+    # A dialogue to be continued ends with "Assistant:". One to be summarised or judged does not, and stays text.
+    is_transcript = isinstance(prompt, str) and (
+        prompt.startswith("\n\nHuman: ") or _ENDS_WITH_ASSISTANT.search(prompt[-40:])
+    )
+    messages = (is_transcript and read_transcript(prompt, row.reading)) or row.turns("prompt", "user")
     if (context := row.text("context")) and context.strip():
         asked = next((turn for turn in reversed(messages) if turn["role"] != "assistant"), messages[-1])
         asked["content"] += "\n\n" + context
@@ -77,7 +81,7 @@ def _prompt(row: RowParts) -> list[Message]:
 
 
 def _settle_two_answers(row: RowParts, messages: list[Message]) -> None:
-    """The chat ends with an answer, and a column may hold another."""
+    """When the chat ends with an answer and a column holds another, keep one and account for the other."""
     if "chosen" in row.values:
         last = messages.pop()
         if not any(repeats([last], row.turns(side, "assistant")) for side in ("chosen", "rejected")):
@@ -101,15 +105,12 @@ def _with_history(row: RowParts, messages: list[Message]) -> list[Message]:
     path = row.specs["history"]
     history = isinstance(value, str) and read_transcript(value, row.reading)
     try:
-        entries = history or from_json_cell(value, path)
+        entries: Any = history or from_json_cell(value, path)
     except BadRow:
         entries = None
     if isinstance(entries, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in entries):
-        entries = [
-            {"role": r, "content": text}
-            for pair in entries
-            for r, text in zip(("user", "assistant"), pair, strict=True)
-        ]
+        roles = cycle(["user", "assistant"])
+        entries = [{"role": next(roles), "content": text} for pair in entries for text in pair]
     if not isinstance(entries, list) or not all(isinstance(entry, dict) for entry in entries):
         raise BadRow(
             f"{path} must be a list of [question, answer] pairs or of messages. To train without it, set "

@@ -1,11 +1,11 @@
-"""The content of one turn: plain text, a list of parts as the services write them, or data to be written as JSON."""
+"""The content of one turn: plain text, content parts as OpenAI and others write them, or data to be written as JSON."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from hftrain.records import ROLES, BadRow, MediaPart, Message, TextPart, ToolCall, is_message
-from hftrain.rows.cells import as_text, snake_name, yes_or_no
+from hftrain.rows.cells import as_list, as_text, snake_name, yes_or_no
 from hftrain.rows.media import MEDIA_TYPES, read_media
 from hftrain.rows.reading import Keys, Reading
 from hftrain.rows.tools import to_call
@@ -19,12 +19,14 @@ _KINDS = {
     **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "text"),
     **dict.fromkeys(("cache_point", "redacted_thinking"), "no text"),
 }
+# The keys by which trainers say whether a turn or a content part is trained.
 SWITCHES = (
     *("weight", "loss", "train", "training", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "trainable"),
     *("train_on", "train_on_turn", "learn", "compute_loss", "calculate_loss", "train_weight", "sample_weight"),
 )
-_BESIDE_A_PART = {*SWITCHES, "masked", "thought", "thought_signature", "cache_control", "video_metadata"}
-_MARKS_OF_ALTERNATIVES = {"answer_start", "answer_starts", "aliases", "normalized_aliases"}
+# Keys that a content part with no `type` may have beside the one that says its kind.
+_ANNOTATIONS = {*SWITCHES, "masked", "thought", "thought_signature", "cache_control", "video_metadata"}
+_KEYS_OF_ALTERNATIVES = {"answer_start", "answer_starts", "aliases", "normalized_aliases"}
 
 
 @dataclass
@@ -68,19 +70,20 @@ def is_turned_off(keys: Keys) -> bool:
     return off
 
 
-def is_part(value: Any) -> bool:
+def is_content_part(value: Any) -> bool:
     """Whether an object is a content part, and not data that happens to have a `text` or a `type`."""
     if not isinstance(value, dict):
         return False
     names = {snake_name(key) for key, item in value.items() if item is not None}
     if "type" not in names:
-        return len(names - _BESIDE_A_PART) == 1 and names - _BESIDE_A_PART <= _KINDS.keys()
+        return len(names - _ANNOTATIONS) == 1 and names - _ANNOTATIONS <= _KINDS.keys()
     kind = _KINDS.get(name := snake_name(str(value.get("type"))))
+    # A part of each kind has its payload under one of these keys.
     wanted = {"text": {"text", "content", name}, "reasoning": {"text", name}, "call": {"name", "function"}}
     return kind is not None and not names.isdisjoint(wanted.get(kind, names))
 
 
-def read_parts(parts: list[Any], path: str, reading: Reading) -> Content:
+def read_content_parts(parts: list[Any], path: str, reading: Reading) -> Content:
     content = Content()
     length = 0
     for part in parts:
@@ -136,7 +139,7 @@ def reasoning_text(path: str, value: Any, reading: Reading) -> str:
         with Keys(value, path, reading) as keys:
             return reasoning_text(*keys.take_named("reasoning_text", "text"), reading)
     if isinstance(value, list):
-        content = read_parts(value, path, reading)
+        content = read_content_parts(value, path, reading)
         if "parts" in content.message("assistant"):
             raise BadRow("its reasoning has a picture or a sound. Move that to the message's content.")
         return content.reasoning + content.text
@@ -158,9 +161,9 @@ def result_content(path: str, value: Any, reading: Reading) -> Content:
     """What a tool returned. Anything but content parts is its data, and is written as JSON."""
     items = value if isinstance(value, list) else []
     parts = [{"text": as_text(item["json"])} if _only(item, "json") else item for item in items]
-    if not (parts and all(map(is_part, parts))):
+    if not (parts and all(map(is_content_part, parts))):
         return Content(as_text(value) or "")
-    content = read_parts(parts, path, reading)
+    content = read_content_parts(parts, path, reading)
     return Content(content.text, parts=content.parts)
 
 
@@ -168,14 +171,15 @@ def read_content(value: Any, path: str, reading: Reading) -> Content:
     """The content of a message, where a list of parts is what one expects."""
     if not isinstance(value, dict | list):
         return Content(as_text(value) or "")
-    items = value if isinstance(value, list) else [value]
+    items = as_list(value)
     typed = bool(items) and all(isinstance(item, dict) and "type" in item for item in items)
+    has_parts = any(map(is_content_part, items))
     if reading.literal:
-        return read_parts(items, path, reading) if typed and any(map(is_part, items)) else Content(as_text(value) or "")
+        return read_content_parts(items, path, reading) if typed and has_parts else Content(as_text(value) or "")
     if isinstance(value, dict) and isinstance(value.get("parts"), list) and value.keys() <= {"parts", "content_type"}:
-        return read_parts(value["parts"], f"{path}.parts", reading)
-    if (typed and isinstance(value, list)) or (any(map(is_part, items)) and (typed or isinstance(value, list))):
-        return read_parts(items, path, reading)
+        return read_content_parts(value["parts"], f"{path}.parts", reading)  # ChatGPT's export.
+    if (typed and has_parts) or (isinstance(value, list) and (typed or has_parts)):
+        return read_content_parts(items, path, reading)
     if _only(value, "text") or is_plain_list(value) or holds_a_turn(value):
         raise Ambiguous(path, "is neither text nor content parts", "If it is the message's words, make it a string")
     reading.notes.add("written_as_json")
@@ -187,9 +191,9 @@ def is_plain_list(value: Any) -> bool:
 
 
 def is_alternatives(value: Any) -> bool:
-    """The accepted answers of a question, as SQuAD and TriviaQA keep them."""
+    """Whether it holds several accepted answers to a question, as SQuAD and TriviaQA keep them."""
     first = value[0] if isinstance(value, list) and value else value
-    return isinstance(first, dict) and not _MARKS_OF_ALTERNATIVES.isdisjoint(map(snake_name, first))
+    return isinstance(first, dict) and not _KEYS_OF_ALTERNATIVES.isdisjoint(map(snake_name, first))
 
 
 def holds_a_turn(value: Any) -> bool:

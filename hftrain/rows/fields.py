@@ -65,6 +65,7 @@ def remainder(name: str, value: Any, used: set[Path]) -> Iterator[tuple[str, Any
 
 
 def inside(used: set[Path], step: str) -> set[Path]:
+    """The rest of each path that starts with this key or index."""
     return {path[1:] for path in used if path[:1] == (step,)}
 
 

@@ -6,7 +6,7 @@ from hftrain.rows.columns import ALIASES, LONE_LABELS
 from hftrain.rows.fields import named_fields, path_of
 from hftrain.rows.purpose import CHATS, Purpose
 
-_MAIN_ROLES = ("messages", "prompt", "context", "completion", "text", "chosen", "input_ids")
+_MAIN_PARTS = ("messages", "prompt", "context", "completion", "text", "chosen", "input_ids")
 
 
 def file_options(options: ReadOptions, purpose: Purpose = CHATS) -> FileOptions:
@@ -20,7 +20,7 @@ def file_options(options: ReadOptions, purpose: Purpose = CHATS) -> FileOptions:
         declared=purpose.column_names,
         used=usual.union(configured, LONE_LABELS).difference(map(plain_name, options.ignore)),
         # Gemini keeps a chat under `contents`, and SQuAD its questions under `paragraphs`.
-        of_a_row=purpose.column_names.union(["contents", "paragraphs"], *(ALIASES[role] for role in _MAIN_ROLES)),
+        of_a_row=purpose.column_names.union(["contents", "paragraphs"], *(ALIASES[part] for part in _MAIN_PARTS)),
         of_lists=frozenset([*ALIASES["messages"], "contents", "input_ids"]),
         picks_list_items=any(len(path) > 1 and path[1].isdecimal() for path in paths),
     )

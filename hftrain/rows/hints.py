@@ -22,11 +22,12 @@ _USUAL_NAMES = {
     "label": (*ALIASES["label"], *LONE_LABELS, "labels", "topic"),
 }
 _WORDS_OF_AN_OBJECT = ("text", "value", "content")
+_AFFIXES = re.compile(r"^(the|user|gold)_|_(text|body|str)$")
 _PLACEHOLDER = "COLUMN"
 
 
 def column_hint(row: dict[str, Any], needs: tuple[str, ...], known: dict[str, str] | None = None) -> str:
-    """The columns that a row has, and overrides that give the parts it needs. `known` has those that are settled."""
+    """The columns that a row has, and overrides that give the parts it needs. `known` is `data.columns` so far."""
     row = {name: structure_in(value) or value for name, value in row.items()}
     fields = dict(list(leaves(row).items())[:30])
     usual = {name for names in ALIASES.values() for name in names}
@@ -38,7 +39,7 @@ def column_hint(row: dict[str, Any], needs: tuple[str, ...], known: dict[str, st
     chats = [name for name, value in fields.items() if is_chat(value) and len(value) > 1]
     if len(chats) == 1 and "completion" in needs and not known:
         return f"{listing} Say which is the chat, as in {override('messages', chats[0])}"
-    mapping = _guess(row, fields, needs, {part: spec for part, spec in (known or {}).items() if part in needs})
+    mapping = _guess(row, fields, needs, known or {})
     overrides = " ".join(override(part, spec) for part, spec in mapping.items())
     others = " (or data.columns.messages=, or data.columns.text=)" if needs == ("prompt", "completion") else ""
     return f"{listing} Say which is which, as in {overrides}{others}"
@@ -57,12 +58,12 @@ def with_details(prompt: str, details: list[str]) -> str:
 def missing_details(row: dict[str, Any], used: list[str]) -> list[str]:
     """The fields that probably belong in the prompt, and that none of these columns or format strings reads."""
     taken = paths(used, row)
-    return [
-        name
-        for name in leaves(row)
-        if _PROMPT_DETAILS & set(path_of(name))
-        if not any(path_of(name)[: len(path)] == path for path in taken)
-    ]
+    details = filter(_is_detail, leaves(row))
+    return [name for name in details if not any(path_of(name)[: len(path)] == path for path in taken)]
+
+
+def _is_detail(field: str) -> bool:
+    return not _PROMPT_DETAILS.isdisjoint(path_of(field))
 
 
 def words_inside(path: str, value: Any) -> str:
@@ -78,17 +79,14 @@ def words_inside(path: str, value: Any) -> str:
 def _guess(
     row: dict[str, Any], fields: dict[str, Any], needs: tuple[str, ...], known: dict[str, str]
 ) -> dict[str, str]:
-    mapping = dict(known)
-
-    def unclaimed() -> list[str]:
-        taken = {path[0] for path in paths(mapping.values(), row)} if mapping else set()
-        return [name for name in row if plain_name(name) not in taken and not ID.fullmatch(plain_name(name))]
-
+    mapping = {part: spec for part, spec in known.items() if part in needs}
     for part in needs:
         if part not in mapping and (found := _by_name(part, row, fields, list(mapping.values()))):
             mapping[part] = found
     wanted = [part for part in needs if part not in mapping]
-    spare = [name for name in unclaimed() if not _PROMPT_DETAILS & set(path_of(name))]
+    taken = {path[0] for path in paths(mapping.values(), row)}
+    spare = [name for name in row if plain_name(name) not in taken and not ID.fullmatch(plain_name(name))]
+    spare = [name for name in spare if not _is_detail(name)]
     words = {name: len(str(row[name]).split()) for name in spare}
     if wanted == ["prompt", "completion"] and len(spare) == 2:  # A table of two columns reads from left to right.
         mapping |= {part: _field(part, name, row[name]) for part, name in zip(wanted, spare, strict=True)}
@@ -107,17 +105,11 @@ def _field(part: str, column: str, value: Any) -> str:
 
 
 def _by_name(part: str, row: dict[str, Any], fields: dict[str, Any], taken: list[str]) -> str | None:
-    columns = [
-        name for name in row if name not in taken and not is_empty(row[name]) and not ID.fullmatch(plain_name(name))
-    ]
+    columns = [name for name in row if name not in taken and not is_empty(row[name])]
     for usual in _USUAL_NAMES[part]:
         if column := next((name for name in columns if plain_name(name) == usual), None):
             return _field(part, column, row[column])
-    alike = [
-        name
-        for name in columns
-        if re.sub(r"^(the|user|gold)_|_(text|body|str)$", "", plain_name(name)) in _USUAL_NAMES[part]
-    ]
+    alike = [name for name in columns if _AFFIXES.sub("", plain_name(name)) in _USUAL_NAMES[part]]
     if len(alike) == 1:
         return _field(part, alike[0], row[alike[0]])
     nested = [name for name, value in fields.items() if name not in taken and isinstance(value, str | int | float)]

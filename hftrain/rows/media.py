@@ -9,7 +9,7 @@ from hftrain.rows.reading import Keys
 
 _ENDINGS = r"s?(_?(\d+|urls?|paths?|files?|bytes|base64))?"
 _NAME = re.compile(rf"(image|img|audio|video){_ENDINGS}|pixel_values|input_features")
-# These may also name a caption, which has spaces.
+# A column with one of these names may hold a caption instead. A value with spaces is taken for one.
 _LOOSE_NAME = re.compile(rf"(photo|picture|screenshot|wav){_ENDINGS}")
 _IDS = ("image_id", "audio_id", "video_id")
 _PLACEHOLDER = re.compile(r"<(image|audio|video)>")
@@ -58,7 +58,7 @@ def may_name_media(name: str) -> bool:
 
 
 def is_media(column: str, value: Any, chat: list[Message] | None = None) -> bool:
-    """An id counts only if the chat has a place for what it names."""
+    """A column such as `image_id` counts only if the chat has a placeholder such as <image>."""
     name = snake_name(column)
     if name in _IDS:
         return any(_PLACEHOLDER.search(turn["content"]) for turn in chat or [])

@@ -3,14 +3,14 @@
 import re
 from typing import Any, Literal
 
-from hftrain.records import ROLES, TURNED_OFF, BadRow, Message, is_chat, parts_of
-from hftrain.rows.cells import as_text, from_json_cell, snake_name, yes_or_no
+from hftrain.records import ROLES, TURNED_OFF, BadRow, Message, is_chat
+from hftrain.rows.cells import as_list, as_text, from_json_cell, snake_name, yes_or_no
 from hftrain.rows.content import (
     SWITCHES,
     Content,
     is_turned_off,
     read_content,
-    read_parts,
+    read_content_parts,
     read_result,
     reasoning_text,
     result_content,
@@ -18,6 +18,7 @@ from hftrain.rows.content import (
 from hftrain.rows.reading import Keys, Reading
 from hftrain.rows.tools import to_call
 from hftrain.rows.transcripts import read_transcript
+from hftrain.rows.turns import continued, is_prefilled, joined
 
 _CHAT_CELL = re.compile(r"""\[\s*\{\s*["']""")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt)["']""")
@@ -42,8 +43,7 @@ def chat_in(value: Any, path: str, reading: Reading) -> list[Message] | None:
             if _SPEAKER.search(value):
                 raise
             return None
-    turns = value if isinstance(value, list) else [value]
-    return to_messages(turns, path, reading) if is_chat(turns) else None
+    return to_messages(as_list(value), path, reading) if is_chat(as_list(value)) else None
 
 
 def to_messages(value: Any, path: str, reading: Reading) -> list[Message]:
@@ -56,6 +56,7 @@ def to_messages(value: Any, path: str, reading: Reading) -> list[Message]:
     last: _Fragment = None
     for number, turn in enumerate(value, 1):
         role = turn.get("role") if isinstance(turn, dict) and len(turn) == 2 else None
+        # Most turns are already as templates want them, and take this faster way.
         follows_plain_turn = not messages or (len(messages[-1]) == 2 and not last)
         if role in ("system", "user", "assistant") and isinstance(turn.get("content"), str) and follows_plain_turn:
             messages.append({"role": role, "content": turn["content"]})
@@ -69,24 +70,8 @@ def to_messages(value: Any, path: str, reading: Reading) -> list[Message]:
     return messages
 
 
-def continued(start: Message, rest: Message) -> Message:
-    """One answer from its prefill, which the prompt gives, and the rest, which the model writes."""
-    given = len(start["content"])
-    answer = start.copy()
-    answer.pop("weight", None)
-    answer.pop("off", None)
-    answer |= rest
-    if "parts" in answer:
-        answer["parts"] = parts_of(start) + parts_of(rest)
-    if "off" in rest:
-        answer["off"] = [(begin + given, end + given) for begin, end in rest["off"]]
-    if "reasoning_content" in start and "reasoning_content" in rest:
-        raise BadRow("the prompt ends with the start of an answer, and both have reasoning. Keep one.")
-    return answer | {"content": start["content"] + rest["content"], "prefill": given}
-
-
 def as_messages(role: str, content: Content) -> list[Message]:
-    """The turn with this content, after the tool results that it carries."""
+    """A turn for each tool result in the content, then the turn that has the rest of it."""
     message = content.message(role)
     if role != "assistant" and (content.calls or content.reasoning):
         raise BadRow(f"a {role} turn has {'a tool call' if content.calls else 'reasoning'}. Only an answer may.")
@@ -110,23 +95,23 @@ def _add(messages: list[Message], last: _Fragment, turn: Any, path: str, reading
         speaker = str(speaker.get("role") if isinstance(speaker, dict) else speaker or "").strip().lower()
         fragment: _Fragment = "call" if speaker == "tool_call" else None
         if speaker or "parts" in keys:
-            new = _spoken(speaker or "user", keys)  # Gemini may leave out a lone user's role.
+            new = _turn_with_role(speaker or "user", keys)  # Gemini may leave out a lone user's role.
         elif "type" in keys:
-            new, fragment = _item(keys)
+            new, fragment = _responses_item(keys)
         else:
             new = _exchange(keys)
     before = messages[-1] if messages and messages[-1]["role"] == new[0]["role"] == "assistant" else None
-    if before and before.get("prefill") == len(before["content"]):
+    if before and is_prefilled(messages):
         messages[-1] = continued(before, new.pop(0))
     elif before and (last == "reasoning" or fragment == "call"):
         if last != "reasoning" and before.get("weight", 1) != new[0].get("weight", 1):
             raise BadRow("one answer's text and calls have different weights. Give them the same.")
-        messages[-1] = _joined(before, new.pop(0))
+        messages[-1] = joined(before, new.pop(0))
     messages += new
     return fragment
 
 
-def _spoken(speaker: str, keys: Keys) -> list[Message]:
+def _turn_with_role(speaker: str, keys: Keys) -> list[Message]:
     if speaker not in ROLES:
         raise BadRow(f"the role '{speaker}' is unknown. Use system, user, assistant or tool.")
     role, reading, has_parts = ROLES[speaker], keys.reading, "parts" in keys and "content" not in keys
@@ -135,14 +120,13 @@ def _spoken(speaker: str, keys: Keys) -> list[Message]:
     if speaker in ("function_call", "tool_call"):
         content, calls = Content(), [(path, value), *calls]
     elif has_parts:
-        content = read_parts(value if isinstance(value, list) else [value], path, reading)
+        content = read_content_parts(as_list(value), path, reading)
     elif role == "tool" and not _holds_results(value):
         content = result_content(path, value, reading)
     else:
         content = read_content(None if calls and value == [] else value, path, reading)
     for name, listed in calls:
-        listed = from_json_cell(listed, "tool_calls") or []
-        content.calls += [to_call(call, name, reading) for call in (listed if isinstance(listed, list) else [listed])]
+        content.calls += [to_call(call, name, reading) for call in as_list(from_json_cell(listed, "tool_calls") or [])]
     if value is None and not content.calls:
         raise BadRow(f"it has no content. Its other keys are: {', '.join(keys.take_rest()) or 'none'}.")
     if role == "assistant":
@@ -152,7 +136,7 @@ def _spoken(speaker: str, keys: Keys) -> list[Message]:
                 reading.leave(name, thought)
             content.reasoning = content.reasoning or text
         name, detail = keys.take_named("train_detail", "training_detail", "train_details", "training_details")
-        if stretches := _detail_off(name, detail, content.text):
+        if stretches := _untrained_stretches(name, detail, content.text):
             content.off += stretches
             reading.switches.add(name)
 
@@ -179,7 +163,7 @@ def _holds_results(value: Any) -> bool:
     return first.get("type") == "tool_result" or "tool_result" in map(snake_name, first)
 
 
-def _item(keys: Keys) -> tuple[list[Message], _Fragment]:
+def _responses_item(keys: Keys) -> tuple[list[Message], _Fragment]:
     """An item of OpenAI's Responses layout, in which calls, their results and reasoning have no role."""
     kind = keys.take("type")
     if kind == "function_call_output":
@@ -209,24 +193,12 @@ def _exchange(keys: Keys) -> list[Message]:
     return messages
 
 
-def _joined(start: Message, more: Message) -> Message:
-    """One answer from two fragments of it."""
-    answer = start | more | {"content": start["content"] + more["content"]}
-    if "reasoning_content" in answer:
-        answer["reasoning_content"] = start.get("reasoning_content", "") + more.get("reasoning_content", "")
-    if "tool_calls" in answer:
-        answer["tool_calls"] = start.get("tool_calls", []) + more.get("tool_calls", [])
-    if "parts" in answer:
-        answer["parts"] = parts_of(start) + parts_of(more)
-    return answer
-
-
-def _detail_off(path: str, detail: Any, text: str) -> list[tuple[int, int]]:
-    """Axolotl's `train_detail`: both offsets are included, and only what is marked `train` is learnt."""
+def _untrained_stretches(path: str, detail: Any, text: str) -> list[tuple[int, int]]:
+    """From Axolotl's `train_detail`, in which `end_offset` is inclusive and only what is marked `train` is learnt."""
     if not (entries := from_json_cell(detail, path)):
         return []
     marked = []
-    for entry in entries if isinstance(entries, list) else [entries]:
+    for entry in as_list(entries):
         entry = entry if isinstance(entry, dict) else {}
         begin, last, train = entry.get("begin_offset"), entry.get("end_offset"), yes_or_no(entry.get("train"))
         if not (type(begin) is type(last) is int and 0 <= begin <= last and begin < len(text)) or train is None:

@@ -41,9 +41,10 @@ def read_pair(row: RowParts, prompt: list[Message]) -> tuple[list[Message], list
 
 
 def _side(row: RowParts, part: str, prompt: list[Message]) -> list[Message]:
+    """The chosen or the rejected answer, or the whole chat that ends with it."""
     value = row.values[part]
     turns = read_transcript(value, Reading(row.reading.literal)) if isinstance(value, str) else None
-    # After a prompt of its own, a dialogue is what the prompt asks the model to write.
+    # A dialogue that does not repeat the row's prompt is the answer's own text, as when the prompt asks for one.
     if not turns or not repeats([turn for turn in prompt if turn["role"] != "system"], turns):
         return read_answer(row, part, is_prefilled(prompt))
     if turns[-1]["role"] != "assistant":

@@ -14,6 +14,8 @@ def key_name(path: str) -> str:
 
 @dataclass(slots=True)
 class Reading:
+    """The settings for reading one row, and what was noticed on the way."""
+
     literal: bool = False
     ignored: frozenset[str] = frozenset()
     in_table: bool = False
@@ -21,11 +23,11 @@ class Reading:
     media: bool = False
     """Keep a message's pictures and sounds as its `parts`. Otherwise they make a bad row."""
     unused: dict[str, list[Any]] = field(default_factory=dict)
-    """The values that play no part, by column or key, such as `source` or `messages.timestamp`."""
+    """The values that nothing has read, by column or key, such as `source` or `messages.timestamp`."""
     notes: set[str] = field(default_factory=set)
     """What was done to the row, as keys of `reasons.REASONS`."""
     switches: set[str] = field(default_factory=set)
-    """The keys that have turned something off."""
+    """The keys, such as `messages.weight`, that have kept something from being trained."""
 
     def leave(self, path: str, value: Any) -> None:
         if not is_empty(value):
@@ -62,7 +64,7 @@ class Keys:
         return next((self._left.pop(name)[1] for name in names if name in self._left), None)
 
     def take_named(self, *names: str) -> tuple[str, Any]:
-        """The same, after the key's whole path."""
+        """The path and the value of the first of these keys that is there."""
         key, value = next((self._left.pop(name) for name in names if name in self._left), (names[0], None))
         return f"{self.path}.{key}", value
 

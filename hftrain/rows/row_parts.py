@@ -1,6 +1,7 @@
-"""One part of a row, such as its prompt, as text or as turns. A structure is never taken for JSON by accident."""
+"""One part of a row, such as its prompt, as text or as turns. A list or object that may not be data is refused."""
 
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from hftrain.records import BadRow, Message, is_chat
@@ -10,9 +11,9 @@ from hftrain.rows.content import (
     Content,
     holds_a_turn,
     is_alternatives,
-    is_part,
+    is_content_part,
     is_plain_list,
-    read_parts,
+    read_content_parts,
 )
 from hftrain.rows.hints import override, with_details, words_inside
 from hftrain.rows.media import is_decoded
@@ -24,14 +25,16 @@ _REASONING_SWITCH = re.compile(r"on|off|true|false|yes|no|none|low|medium|high",
 _ANSWER_LABEL = re.compile(r"\A\s*((### ?)?assistant:\s*)?", re.IGNORECASE)
 
 
+@dataclass(slots=True)
 class RowParts:
-    """The value of each part of one row, with the column that it came from."""
-
-    def __init__(
-        self, values: dict[str, Any], specs: dict[str, str], named: dict[str, str], reading: Reading, purpose: Purpose
-    ) -> None:
-        self.values, self.specs, self.named = values, specs, named
-        self.reading, self.purpose = reading, purpose
+    values: dict[str, Any]
+    """The value of each part of one row."""
+    specs: dict[str, str]
+    """The column, field or format string that each came from."""
+    named: dict[str, str]
+    """Those of `specs` that `data.columns` gives."""
+    reading: Reading
+    purpose: Purpose
 
     def leave(self, part: str) -> None:
         if part in self.values:
@@ -55,16 +58,16 @@ class RowParts:
         return as_messages(role, self._content(part, value))
 
     def _value(self, part: str) -> Any:
-        """A table holds structures as text. Those that are more than data are read as they would be from JSON."""
+        """The part's value. A table's cell is parsed if it spells messages, content parts or a list of answers."""
         value = self.values.get(part)
         if not (self.reading.in_table and isinstance(value, str)) or self.reading.literal or part == "text":
             return value
         if (inner := structure_in(value)) is None:
             return value
-        is_parts = _are_parts(inner.get("parts") if isinstance(inner, dict) else inner)
+        has_content_parts = _are_content_parts(inner.get("parts") if isinstance(inner, dict) else inner)
         from_pandas = is_plain_list(inner) and value.startswith("['") and part not in self.named
-        is_more_than_data = is_parts or from_pandas or holds_a_turn(inner) or is_alternatives(inner)
-        if is_more_than_data and part not in self.purpose.may_be_json:
+        needs_parsing = has_content_parts or from_pandas or holds_a_turn(inner) or is_alternatives(inner)
+        if needs_parsing and part not in self.purpose.may_be_json:
             return inner
         self.reading.notes.update(["list_as_json"] if is_plain_list(inner) else [])
         return value
@@ -76,12 +79,12 @@ class RowParts:
             raise BadRow(f"'{path}' holds an image or audio, and hftrain trains on text only.")
         if reading.literal:
             return Content(as_text(value) or "")
-        if isinstance(value, dict) and _are_parts(value.get("parts")):
+        if isinstance(value, dict) and _are_content_parts(value.get("parts")):
             with Keys(value, path, reading) as keys:
                 keys.take("role")
-                return read_parts(keys.take("parts"), f"{path}.parts", reading)
-        if _are_parts(value) and (part not in ANSWERS or all(item.get("type") for item in value)):
-            return read_parts(value, path, reading)
+                return read_content_parts(keys.take("parts"), f"{path}.parts", reading)
+        if _are_content_parts(value) and (part not in ANSWERS or all(item.get("type") for item in value)):
+            return read_content_parts(value, path, reading)
         if part == "system" and (chat := chat_in(value, path, reading)):
             return Content("\n\n".join(turn["content"] for turn in chat))
         if part not in self.purpose.may_be_json and (doubt := self._doubt(part, value)):
@@ -90,14 +93,14 @@ class RowParts:
         return Content(as_text(value) or "")
 
     def _doubt(self, part: str, value: Any) -> tuple[str, str] | None:
-        """What a structure may be other than data, and how to use it as that."""
+        """Why a list or object may not be meant as JSON text, and the setting that would read it otherwise."""
         path, field = self.specs[part], words_inside(self.specs[part], value)
         choice = override(part, field)
         if part == "context":
             choice = override("prompt", with_details(self.specs["prompt"], [field]))
         if is_chat(value):
             return "holds a chat", f"To train on it as one, set {override('messages', path)}"
-        if _are_parts(value) or holds_a_turn(value):
+        if _are_content_parts(value) or holds_a_turn(value):
             return "holds messages or content parts", f"To train on their words, set {choice}"
         if is_alternatives(value) or (is_plain_list(value) and part not in self.named):
             what = "may be several accepted answers" if part in ANSWERS else "is a list"
@@ -105,9 +108,10 @@ class RowParts:
         return None
 
 
-def read_answer(row: RowParts, part: str, continues: bool) -> list[Message]:
+def read_answer(row: RowParts, part: str, after_prefill: bool) -> list[Message]:
+    """The turns of the completion, or of the chosen or rejected answer."""
     value = row.values[part]
-    if "transcript" in row.reading.notes and isinstance(value, str) and not continues:
+    if "transcript" in row.reading.notes and isinstance(value, str) and not after_prefill:
         row.values[part] = _ANSWER_LABEL.sub("", value, 1)
     turns = row.turns(part, "assistant")
     reasoning = row.text("reasoning") if part == "completion" and "reasoning_content" not in turns[-1] else None
@@ -117,5 +121,5 @@ def read_answer(row: RowParts, part: str, continues: bool) -> list[Message]:
     return turns
 
 
-def _are_parts(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(is_part, value))
+def _are_content_parts(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(is_content_part, value))

@@ -5,7 +5,7 @@ from typing import Any
 
 from hftrain.readers.json_rows import as_written
 from hftrain.records import BadRow, Message, ToolCall
-from hftrain.rows.cells import from_json_cell, snake_name
+from hftrain.rows.cells import as_list, from_json_cell, snake_name
 from hftrain.rows.reading import Keys, Reading
 
 Tool = dict[str, Any]
@@ -14,9 +14,8 @@ _LISTED_NAME = re.compile(r"""["']name\\?["']\s*:\s*\\?["']([^"'\\]+)""")
 
 
 def to_tools(value: Any, path: str, reading: Reading) -> list[Tool]:
-    entries = from_json_cell(value, "tools") or []
     tools = []
-    for entry in entries if isinstance(entries, list) else [entries]:
+    for entry in as_list(from_json_cell(value, "tools") or []):
         if not isinstance(entry := from_json_cell(entry, "a tool"), dict):
             raise BadRow("tools must be a list of JSON schemas.")
         if {"function_declarations", "tool_spec", "tools", "cache_point"}.isdisjoint(map(snake_name, entry)):
@@ -40,9 +39,8 @@ def _with_parameters(tool: Tool) -> Tool:
 
 
 def to_call(call: Any, path: str, reading: Reading) -> ToolCall:
-    if not isinstance(call := from_json_cell(call, "a tool call"), dict):
-        raise BadRow('a tool call must have "name" and "arguments".')
-    with Keys(call, path, reading) as keys:
+    call = from_json_cell(call, "a tool call")
+    with Keys(call if isinstance(call, dict) else {}, path, reading) as keys:
         keys.take("type")
         identity = keys.take("call_id", "tool_use_id", "id")
         inner_path, function = keys.take_named("function")
@@ -70,8 +68,8 @@ def wrapped(tool: Tool) -> Tool:
     return {"type": "function", "function": {k: v for k, v in tool.items() if (k, v) != ("type", "function")}}
 
 
-def completed(tool: Tool) -> Tool:
-    """With the optional parts of a schema that some templates take for granted."""
+def with_defaults(tool: Tool) -> Tool:
+    """With the optional keys of a schema that some templates take for granted."""
     function = {"description": ""} | function_of(tool)
     parameters = function.get("parameters") or {"type": "object"}
     if isinstance(parameters, dict) and parameters.get("type") == "object":

@@ -10,10 +10,10 @@ _TOOL_USE = re.compile(r"<functioncall>|^FUNCTION RESPONSE:", re.MULTILINE)
 
 
 def read_transcript(text: str, reading: Reading) -> list[Message] | None:
-    """The turns, or None if the text is no dialogue. An empty last answer is the cue for the model, and is left out."""
+    """The turns, or None if the text is no dialogue. A bare "Assistant:" at the end is left out."""
     if reading.literal or not (start := _START.match(text)):
         return None
-    # A speaker's name counts only where this text puts it, so that a quoted "User:" within a turn stays text.
+    # Only the text's own separator and letter case start a turn, so that a quoted "User:" within one stays text.
     gap = "### ?" if start[1] else "\n\n" if re.search("\n\nassistant:", text, re.IGNORECASE) else "\n"
     asker = next(iter(re.findall(rf"(?:^|{gap})(human|user):", text.lstrip(), re.IGNORECASE)), "")
     answerer = "ASSISTANT" if asker.isupper() else "assistant" if asker.islower() else "Assistant"

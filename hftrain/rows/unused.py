@@ -1,4 +1,4 @@
-"""What a source's rows hold that plays no part. It is listed once, and stops the run if it would change the lesson."""
+"""The columns and keys that nothing reads. They are listed once, and stop the run if they matter to training."""
 
 import re
 import shlex
@@ -28,14 +28,14 @@ _HISTORIES = {"history", "chat_history", "conversation_history", "previous_messa
 
 
 @lru_cache(4096)
-def _is_telling(name: str) -> bool:
+def _may_matter(name: str) -> bool:
     """Whether a value of this name could change what is learnt. Most cannot, and need no closer look."""
     is_listed = name in _GRADES or name in _HISTORIES or name == "margin"
     return is_listed or may_name_media(name) or any(names.fullmatch(name) for names in (_WEIGHT, _SKIP, _VERDICT))
 
 
 def is_labelled_false(record: Record) -> bool:
-    """Whether a chat's label turns it off. A label that may be no verdict counts as unused, and is judged as such."""
+    """Whether a chat's label says that its answer is bad. A label that may be a class is counted as unused instead."""
     verdict = yes_or_no(record.label)
     # If the user made the answer from other columns, the label may be the class that the answer puts into words.
     may_be_a_class = "label" not in record.named and not record.named.isdisjoint({"prompt", "completion"})
@@ -70,7 +70,7 @@ class Unused:
         """`passed_on`: the user's own functions get the columns, and may read a weight or a verdict."""
         self.names: dict[str, None] = {}
         self.switches: set[str] = set()
-        """The columns and keys that have turned a row, an answer or a part of one off."""
+        """The columns and keys that have turned off a row, an answer or a stretch of one."""
         self._ignore, self._ignored = ignore, {key_name(name) for name in ignore}
         self._passed_on = passed_on
         self._first_grades: dict[str, float] = {}
@@ -84,13 +84,13 @@ class Unused:
             if read and (path in read or path.partition(".")[0] in read):
                 continue
             name = snake_name(path.rpartition(".")[2])
-            if (_is_telling(name) or holds_media(values)) and not self._is_ignored(path):
-                if path in record.columns and not self._passed_on and (dropped := _turns_the_row_off(name, values[0])):
-                    reason = dropped
+            if (_may_matter(name) or holds_media(values)) and not self._is_ignored(path):
+                if path in record.columns and not self._passed_on and _turns_the_row_off(name, values[0]):
+                    reason = "dropped_turned_off"
                     self.switches.add(path)
                     continue
                 for value in values:
-                    if what := self._lesson(path, name, value, record):
+                    if what := self._why_it_matters(path, name, value, record):
                         blocking[path] = what
             if len(self.names) < _MAX_NAMES:
                 self.names[path] = None
@@ -108,8 +108,8 @@ class Unused:
         steps = key_name(path.rpartition("the other items of ")[2]).split(".") if self._ignored else []
         return any(".".join(steps[:length]) in self._ignored for length in range(1, len(steps) + 1))
 
-    def _lesson(self, path: str, name: str, value: Any, record: Record) -> str | None:
-        """What training would miss without this value, if anything."""
+    def _why_it_matters(self, path: str, name: str, value: Any, record: Record) -> str | None:
+        """What training would get wrong by leaving this value out, if anything."""
         if is_media(name, value, record.messages):
             return "holds an image, audio or video, which the model would never be given: hftrain trains on text only"
         if self._passed_on:
@@ -141,10 +141,9 @@ class Unused:
         return None
 
 
-def _turns_the_row_off(name: str, value: Any) -> str | None:
-    if yes_or_no(value) is not False:
-        return None
-    return "dropped_turned_off" if _WEIGHT.fullmatch(name) and "mask" not in name and name != "loss" else None
+def _turns_the_row_off(name: str, value: Any) -> bool:
+    """A row's `mask` or `loss` of 0 does not: the first is ambiguous, and the second may be a measurement."""
+    return yes_or_no(value) is False and bool(_WEIGHT.fullmatch(name)) and "mask" not in name and name != "loss"
 
 
 def _numbers(value: Any) -> list[float]:

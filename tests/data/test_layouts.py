@@ -393,3 +393,9 @@ def test_earlier_turns_come_once_before_the_rows_own_prompt(inspect, row):
 def test_hints_that_could_easily_be_wrong(inspect, row, method, hint):
     with pytest.raises(UserError, match=hint):
         inspect([row], f"method={method}")
+
+
+def test_a_prefill_keeps_its_calls_when_the_rest_has_calls_too(read):
+    answer = [assistant("Let me", prefix=True, tool_calls=[call("f")]), assistant(" look.", tool_calls=[call("g")])]
+    (record,) = read(json.dumps({"messages": [user("Weather?"), *answer]}))
+    assert record.messages[-1] == assistant("Let me look.", prefill=6, tool_calls=[call("f"), call("g")])
