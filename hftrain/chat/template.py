@@ -90,7 +90,7 @@ class ChatTemplate:
         return "".join(texts)
 
     def render(self, messages: list[Message], tools: Tools = None, prompt: bool = False) -> str:
-        turns = [self._in_own_format(turn) for turn in messages]
+        turns = [self._in_own_format(turn) if len(turn) > 2 or self._takes_parts else turn for turn in messages]
         try:
             return self.tokenizer.apply_chat_template(
                 turns, tools, tokenize=False, add_generation_prompt=prompt, **self._options

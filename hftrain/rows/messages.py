@@ -43,7 +43,8 @@ def chat_in(value: Any, path: str, reading: Reading) -> list[Message] | None:
             if _SPEAKER.search(value):
                 raise
             return None
-    return to_messages(as_list(value), path, reading) if is_chat(as_list(value)) else None
+    turns = as_list(value)
+    return to_messages(turns, path, reading) if is_chat(turns) else None
 
 
 def to_messages(value: Any, path: str, reading: Reading) -> list[Message]:

@@ -135,7 +135,7 @@ def test_large_downloads_use_hf_transfer_where_it_is_installed(server, installed
     server.files["big.csv"] = content = "\n".join(map(str, range(2000))).encode()
     # In a process of its own, because hf_transfer holds the GIL that this process's server needs.
     code = "" if installed else "import sys; sys.modules['hf_transfer'] = None; "
-    code += "from hftrain.data import remote; remote.PARALLEL_BYTES = remote._CHUNK_BYTES = 1000; "
+    code += "from hftrain.readers import remote; remote.PARALLEL_BYTES = remote._CHUNK_BYTES = 1000; "
     code += f"print(remote.download('{server.url}/big.csv'), end='')"
     path = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=True).stdout
     assert Path(path).read_bytes() == content
