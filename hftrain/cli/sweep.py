@@ -32,8 +32,8 @@ from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.devices.engine import world_size
 from hftrain.errors import DiskFull, Diverged, HftrainError, Interrupted, UserError, did_you_mean, missing_extra
+from hftrain.runs.format_1.redaction import as_in_format_1
 from hftrain.runs.listing import list_runs, print_runs
-from hftrain.runs.secrets import as_in_format_1
 from hftrain.runs.stop import Stop, stop_signals
 
 DEFAULT_FOLDER = "runs/sweep"
@@ -68,7 +68,7 @@ def sweep(argv: Sequence[str]) -> None:
 
 class _Trials:
     def __init__(self, overrides: list[str], stop: Stop) -> None:
-        # The last word on a key wins, as in a single run. Sweepers would otherwise choose for themselves.
+        # Keep only the last override of each key, as a single run does. Sweepers differ in which they would take.
         overrides = list({word.partition("=")[0]: word for word in overrides}.values())
         parsed = OverridesParser.create().parse_overrides(overrides)
         self.fixed = {item.key_or_group: item.value() for item in parsed if not item.is_sweep_override()}
@@ -109,7 +109,7 @@ class _Trials:
         chosen = [word.lstrip("+") for word in HydraConfig.get().overrides.task]
         swept = [word for word in chosen if word.lstrip("~").partition("=")[0] not in self.fixed]
         default_root = str(self.fixed.get("hydra.sweep.dir", DEFAULT_FOLDER))
-        Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)  # A kill would leave it behind.
+        Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)  # It may hold secrets.
         config = from_composed(composed, chosen, partial(_trial_folder, swept=swept, default_root=default_root))
         refuse_removed_secrets(config.to_dict())
         self.root = Path(config.output_dir).parent
@@ -122,7 +122,7 @@ class _Trials:
     def _train(self, config: Config) -> float | list[float] | None:
         from hftrain.run import run
 
-        self.failed.append(config.output_dir)
+        self.failed.append(config.output_dir)  # Until it has finished.
         metrics = run(config).metrics
         self.finished.append(self.failed.pop())
         wanted = config.optimized_metrics
@@ -150,7 +150,7 @@ class _Trials:
 
 
 def _redacted_results(path: Path) -> str:
-    """Optuna names each choice by its override, in Hydra's quotes."""
+    """Optuna's results without secrets. Its values are in Hydra's syntax, so they are redacted as overrides."""
 
     def redact(key: Key, value: Any) -> Any:
         word = f"{key[-1]}={value}"
@@ -164,6 +164,7 @@ def _trial_folder(config: Config, request: Request, swept: list[str], default_ro
     typed = flatten(config.to_dict())
 
     def name(reading: Config, shown: Callable[[str], str]) -> str:
+        """`reading` is the config, or the same overrides as an earlier release read them."""
         values, words = flatten(reading.to_dict()), []
         for word in swept:
             key = word.partition("=")[0]

@@ -67,7 +67,7 @@ class Launch:
             if self.signalled:
                 if not asked_for_time:
                     asked_for_time, deadline = True, time.monotonic() + seconds_left() - 10
-                self._ask_to_stop(process.pid)  # Again and again, because a worker ignores it until it can save.
+                self._ask_to_stop(process.pid)  # Repeated, because a worker ignores it until it can save.
             if set(self._codes("*.exit")) - {0}:
                 failed_at = min(failed_at, time.monotonic())
             if time.monotonic() > min(deadline, failed_at + PATIENCE_SECONDS):
@@ -102,7 +102,7 @@ class Launch:
             return 0
         if UserError.exit_code in codes:
             return UserError.exit_code
-        # Without a record, the signal came before the run could save or after it had trained. Neither loses work.
+        # If no worker wrote an exit code, the signal came before or after training. Neither loses work.
         was_cut_short = self.signalled and (out_of_time or launcher_code in (-signal.SIGTERM, 130, 143))
         return STOPPED if STOPPED in codes or was_cut_short else 1
 

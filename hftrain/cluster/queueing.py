@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from hftrain.cluster import job
 from hftrain.cluster.handover import Handover
 from hftrain.cluster.snapshot import take_snapshot
-from hftrain.config.cluster import minutes
+from hftrain.config.cluster import SlurmConfig, minutes
 from hftrain.config.schema import Config
 from hftrain.errors import UserError, missing_extra
 
@@ -25,7 +25,8 @@ def submit(config: Config) -> tuple[str, Path]:
     submitit = _submitit()
     if not shutil.which("sbatch"):
         raise UserError("There is no sbatch here. Submit from a login node, or add --local or --print.")
-    secrets = Handover(config).environment
+    handover = Handover(config)
+    secrets = handover.environment
     exported = str(os.environ.get("SBATCH_EXPORT") or config.slurm.options.get("export", "ALL"))
     if secrets and "ALL" not in exported.upper().split(","):
         raise UserError(
@@ -34,7 +35,7 @@ def submit(config: Config) -> tuple[str, Path]:
         )
     folder = _new_snapshot(config)
     executor = submitit.SlurmExecutor(folder, python=f"{shlex.quote(sys.executable)} -P")
-    executor.update_parameters(**_parameters(config, folder))
+    executor.update_parameters(**_parameters(config.slurm, handover, folder))
     # The settings of a job that we submit from must not leak into the new one. These two say where Slurm is.
     kept = {name: os.environ[name] for name in ("SLURM_CONF", "SLURM_CONF_SERVER") if name in os.environ}
     kept |= {name: value for name, value in os.environ.items() if name.startswith("SBATCH_")}  # A site's defaults.
@@ -53,9 +54,10 @@ def submit(config: Config) -> tuple[str, Path]:
 
 def job_script(config: Config) -> str:
     """The script that `submit` would hand to sbatch. Nothing is written, and Slurm need not be there."""
-    folder = _jobs_folder(config) / "SNAPSHOT"
+    folder = _jobs_folder(config.output_dir) / "SNAPSHOT"
     command = f"{shlex.quote(sys.executable)} -P -u -m submitit.core._submit {shlex.quote(str(folder))}"
-    return _submitit().slurm.slurm._make_sbatch_string(command, folder, **_parameters(config, folder))
+    parameters = _parameters(config.slurm, Handover(config), folder)
+    return _submitit().slurm.slurm._make_sbatch_string(command, folder, **parameters)
 
 
 def run_locally(config: Config) -> NoReturn:
@@ -65,8 +67,9 @@ def run_locally(config: Config) -> NoReturn:
     folder = _new_snapshot(config)
     command = shlex.join([sys.executable, "-P", "-m", "hftrain.cluster", str(folder / "config.yaml")])
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_")}
-    environment |= Handover(config).environment
-    os.execvpe("bash", ["bash", "-c", "\n".join([*_setup(config, folder), f"exec {command}"])], environment)
+    handover = Handover(config)
+    script = "\n".join([*_setup(config.slurm, handover, folder), f"exec {command}"])
+    os.execvpe("bash", ["bash", "-c", script], environment | handover.environment)
 
 
 def _submitit() -> Any:
@@ -77,36 +80,36 @@ def _submitit() -> Any:
     return submitit
 
 
-def _jobs_folder(config: Config) -> Path:
-    folder = Path(config.output_dir).absolute() / "slurm"
+def _jobs_folder(output_dir: str) -> Path:
+    folder = Path(output_dir).absolute() / "slurm"
     if re.search(r"[%\\:]", str(folder)) or not str(folder).isprintable():
         raise UserError(f"output_dir: a job cannot use a path with %, \\, : or a line break, as {folder.parent} has.")
     return folder
 
 
 def _new_snapshot(config: Config) -> Path:
-    jobs = _jobs_folder(config)
+    jobs = _jobs_folder(config.output_dir)
     jobs.mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir=jobs))
     take_snapshot(config, folder)
     return folder
 
 
-def _setup(config: Config, folder: Path) -> list[str]:
+def _setup(slurm: SlurmConfig, handover: Handover, folder: Path) -> list[str]:
     return [
         "set -e",
         f"cd {shlex.quote(os.getcwd())}",
-        *map(Handover(config).shell_line, config.slurm.setup),
+        *map(handover.shell_line, slurm.setup),
         f'export PYTHONPATH={shlex.quote(str(folder / "code"))}"${{PYTHONPATH:+:$PYTHONPATH}}"',
     ]
 
 
-def _parameters(config: Config, folder: Path) -> dict[str, Any]:
-    slurm = config.slurm
+def _parameters(slurm: SlurmConfig, handover: Handover, folder: Path) -> dict[str, Any]:
+    """submitit's options for a job whose snapshot is in `folder`, which is output_dir/slurm/NAME."""
     cpus = slurm.cpus or CPUS_PER_PROCESS * (slurm.processes or slurm.gpus or 1)
     options = {name: value for name, value in slurm.options.items() if value is not False}
     return {
-        "job_name": re.sub(r"[^\w.-]+", "-", Path(config.output_dir).resolve().name),
+        "job_name": re.sub(r"[^\w.-]+", "-", folder.parent.parent.resolve().name),
         "nodes": slurm.nodes,
         "ntasks_per_node": 1,
         "gpus_per_node": slurm.gpus or None,
@@ -118,7 +121,7 @@ def _parameters(config: Config, folder: Path) -> dict[str, Any]:
         "constraint": slurm.constraint,
         "wckey": None,
         "stderr_to_stdout": True,
-        "setup": _setup(config, folder),
+        "setup": _setup(slurm, handover, folder),
         # submitit's own signal would requeue at once. Ours lets the run save first.
         "additional_parameters": {"signal": f"USR1@{slurm.save_seconds}", "requeue": True, **options},
         # Node 0 exports and decides about a requeue after the others have ended.

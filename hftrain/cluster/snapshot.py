@@ -9,13 +9,14 @@ from typing import Any
 from hftrain.cluster.handover import Handover
 from hftrain.cluster.launch import accelerate_file
 from hftrain.config.paths import ACCELERATE_CONFIG_DIR, CONFIG_DIR, PACKAGE_DIR
+from hftrain.config.roles import each_setting
 from hftrain.config.schema import Config
 
 MAX_FILE_BYTES = 2**20  # A larger file inside a user's package is data or weights, unless it is Python.
 
 
 def take_snapshot(config: Config, folder: Path) -> None:
-    """Write `folder/code`, for the front of PYTHONPATH, and `folder/config.yaml`, which needs a `Handover`."""
+    """Write `folder/code`, for the front of PYTHONPATH, and `folder/config.yaml`, whose secrets a `Handover` fills in."""
     code, values = folder / "code", config.to_dict()
     _copy(PACKAGE_DIR, code / "hftrain")
     for bundled in (CONFIG_DIR, ACCELERATE_CONFIG_DIR):  # Inside the package, as in a wheel.
@@ -31,20 +32,12 @@ def take_snapshot(config: Config, folder: Path) -> None:
 def users_code(values: dict[str, Any]) -> list[Path]:
     """The modules and packages in the working directory that the config names, and those that they import."""
     found: list[Path] = []
-    names = [text for text in _strings(values) if "." in text]
+    names = [value for _, value in each_setting(values) if isinstance(value, str) and "." in value]
     while names:
         if (path := _top_level_source(names.pop())) and path not in found:
             found.append(path)
             names += [name for file in ([path] if path.is_file() else path.rglob("*.py")) for name in _imports(file)]
     return found
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _strings(item)
 
 
 def _top_level_source(dotted: str) -> Path | None:

@@ -12,13 +12,13 @@ from pathlib import Path
 from hftrain.errors import Interrupted, UserError
 
 ARGUMENTS = "HFTRAIN_ARGUMENTS"
-"""The overrides may hold credentials, and a launcher that fails prints its command line."""
+"""The variable that holds the overrides. They may hold credentials, and a failing launcher prints its command line."""
 
 
 def main() -> None:
     record = Path(sys.argv.pop(1)) / f"rank-{os.environ.get('RANK', '0')}.exit"
     sys.argv += json.loads(os.environ.pop(ARGUMENTS))
-    os.environ.pop("PYTHONSAFEPATH", None)  # It has done its work, and would break the scripts that hooks run.
+    os.environ.pop("PYTHONSAFEPATH", None)  # Python has read it, and it would break the scripts that hooks run.
     try:
         runpy.run_module("hftrain", run_name="__main__")
     except SystemExit as stop:

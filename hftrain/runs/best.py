@@ -1,31 +1,14 @@
-"""Which scores can be compared with each other, and which checkpoint has the best."""
+"""Find the best checkpoint that is still whole."""
 
-from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 from hftrain.console import log
 from hftrain.runs import checkpoints
-
-# These change how the weights move, but not what a score of them means. The held-out data has a digest of its own.
-_NO_EFFECT_ON_SCORES = (
-    *("data*", "train_batch_size", "model.name", "model.revision", "peft.lora_dropout"),
-    *("args.learning_rate", "args.lr_*", "args.warmup_*", "args.weight_decay", "args.adam_*", "args.optim*"),
-    *("args.max_grad_norm", "args.neftune_*", "args.data*", "args.train_sampling_strategy"),
-)
+from hftrain.runs.stored import Manifest, Score
 
 
-def changes_scores(old: dict[str, Any], new: dict[str, Any]) -> bool:
-    """Whether two runs' settings differ in something like a loss's beta, a reward or the seed of MLM's masks."""
-    keys = (old.keys() & new.keys()) | {key for key in old | new if key.startswith(("args.", "trainer."))}
-    return any(
-        old.get(key) != new.get(key) and not any(fnmatchcase(key, pattern) for pattern in _NO_EFFECT_ON_SCORES)
-        for key in keys
-    )
-
-
-def whole_best(folder: Path, checkpoint: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
-    """The best as of a checkpoint, as the run in `folder` names it. If it is lost, the next best takes its place."""
+def whole_best(folder: Path, checkpoint: Path, manifest: Manifest) -> Score | None:
+    """The best score as of `checkpoint`, for the run in `folder`. If its weights are lost, the next best."""
     if not (best := manifest.get("best")):
         return None
     path = checkpoint.parent / best["checkpoint"]
@@ -39,11 +22,11 @@ def whole_best(folder: Path, checkpoint: Path, manifest: dict[str, Any]) -> dict
     return best
 
 
-def _best_of_the_rest(folder: Path, manifest: dict[str, Any]) -> dict[str, Any] | None:
+def _best_of_the_rest(folder: Path, manifest: Manifest) -> Score | None:
     scored = []
     for path in checkpoints.list_checkpoints(folder):
-        seal = checkpoints.read_manifest(path)
-        if seal.get("score") and manifest.get("scores_since", 0) < seal["step"] <= manifest["step"]:
-            scored.append((path, seal["score"]))
+        other = checkpoints.read_manifest(path)
+        if (score := other.get("score")) and manifest.get("scores_since", 0) < other["step"] <= manifest["step"]:
+            scored.append((path, score))
     scored.sort(key=lambda entry: entry[1]["value"] * (-1 if entry[1]["greater_is_better"] else 1))
     return next((score for path, score in scored if not checkpoints.why_broken(path)), None)

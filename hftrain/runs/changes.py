@@ -12,8 +12,8 @@ from hftrain.config.urls import comparable_url
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.models.source import weights_identity
-from hftrain.runs.checkpoints import layout
-from hftrain.runs.secrets import as_in_format_1
+from hftrain.runs.checkpoints import Devices, devices_of
+from hftrain.runs.format_1.redaction import as_in_format_1
 
 CONTENT = "data (content)"
 WEIGHTS = "model (content)"
@@ -23,6 +23,7 @@ _NOT_FIXED = ("peft.lora_dropout", "peft.lora_alpha")
 
 
 def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
+    """What a manifest stores of the config: the settings that define the run, under dotted keys and without secrets."""
     settings = flatten(redact_settings(defining_settings(config), url=comparable_url)) | {CONTENT: data_fingerprint}
     name = None if config.model.target else config.model.name
     # Any commit changes a Hub model's identity, so it counts only under an adapter, whose checkpoints lack the base.
@@ -32,7 +33,7 @@ def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
 
 
 def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, source: Path) -> bool:
-    """Whether the settings differ from `old`. They may only with accept_changes."""
+    """Whether the settings differ from `old`, which `source` stored. A difference is refused without accept_changes."""
     new = settings_of(config, data_fingerprint)
     # `old` lacks the keys that later releases added. This is how they behaved until then.
     groups = {"method": config.method.name, "peft": config.peft.name}
@@ -55,7 +56,7 @@ def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, s
     if not changed:
         return False
     table = "".join(f"\n  {key}: {json.dumps(was)} -> {json.dumps(now)}" for key, (was, now) in changed.items())
-    if fixed := [key for key in changed if _is_fixed(key, config)]:
+    if fixed := [key for key in changed if _is_fixed(key, trains_adapter=config.peft.name != "none")]:
         raise UserError(
             f"{source} was trained with other settings:{table}\nIts saved state cannot take a new {fixed[0]}, even "
             "with accept_changes=true. Restore the setting, or choose a new output_dir."
@@ -74,6 +75,7 @@ def _comparable(key: str, stored: Any) -> Any:
 
 
 def _without_text(value: Any) -> Any:
+    """A source's numbers and switches, without its paths and names."""
     if isinstance(value, dict):
         return {key: _without_text(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -81,33 +83,22 @@ def _without_text(value: Any) -> Any:
     return None if isinstance(value, str) else value
 
 
-def _is_fixed(key: str, config: Config) -> bool:
+def _is_fixed(key: str, trains_adapter: bool) -> bool:
     if key == WEIGHTS:  # An adapter can move to other base weights, but a full checkpoint replaces them.
-        return config.peft.name == "none"
+        return not trains_adapter
     return key == "args.optim" or (key.startswith(_FIXED) and key not in _NOT_FIXED)
 
 
-def check_devices(checkpoint: Path, now: dict[str, Any]) -> None:
-    """Refuse a launch that cannot read the checkpoint's optimizer state. `now` is like `checkpoints.layout`."""
-    was = layout(checkpoint)
+def check_devices(checkpoint: Path, now: Devices) -> None:
+    """Refuse a launch that cannot read the checkpoint's optimizer state."""
+    was = devices_of(checkpoint)
     if was == now:
         return
-    engines = {was["engine"], now["engine"]}
-    if engines <= {"single", "ddp"} or engines == {"fsdp"}:
-        log.info(
-            "Going from %s to %s. The batch and the data order stay; dropout draws other numbers.",
-            *(_describe(was), _describe(now)),
+    engines = {was.engine, now.engine}
+    if not (engines <= {"single", "ddp"} or engines == {"fsdp"}):
+        raise UserError(
+            f"{checkpoint} holds its optimizer state for {was}, which {now} cannot read. Launch as before, or start a "
+            f"run with a new optimizer from its weights: resume_from={checkpoint} resume_mode=weights "
+            "output_dir=NEW_FOLDER"
         )
-        return
-    raise UserError(
-        f"{checkpoint} holds its optimizer state for {_describe(was)}, which {_describe(now)} cannot read. Launch as "
-        f"before, or start a run with a new optimizer from its weights: resume_from={checkpoint} resume_mode=weights "
-        "output_dir=NEW_FOLDER"
-    )
-
-
-def _describe(devices: dict[str, Any]) -> str:
-    if devices["engine"] == "single":
-        return "one process"
-    engine = {"ddp": "DDP", "fsdp": "FSDP", "deepspeed": "ZeRO-3" if devices["zero3"] else "ZeRO-1/2"}
-    return f"{engine[devices['engine']]} on {devices['world_size']} process{'es' * (devices['world_size'] > 1)}"
+    log.info("Going from %s to %s. The batch and the data order stay; dropout draws other numbers.", was, now)

@@ -1,4 +1,4 @@
-"""Which checkpoints count. One is whole while its files match its seal, which is written last."""
+"""Which checkpoints count. One is whole while its files match its manifest, which is written last."""
 
 import itertools
 import json
@@ -8,17 +8,32 @@ import shutil
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from hftrain.console import log
 from hftrain.runs import checksums, unchecked
 from hftrain.runs.folder import FORMAT_VERSION, check_format, is_run, sync, write_json
+from hftrain.runs.stored import Manifest
 
 MANIFEST = "complete.json"
 _TRASH = ".deleting"
 _READERS = 8
-# The checkpoints that this process has sealed or read through, with their files' times then. Only `prune` relies on it.
+# The checkpoints that this process has saved or verified, with their files' times then. Only `prune` relies on it.
 _found_whole: dict[Path, list[tuple[str, int, int]]] = {}
+
+
+class Devices(NamedTuple):
+    """What a run is launched on. It decides how the optimizer's state is stored."""
+
+    engine: str
+    world_size: int
+    zero3: bool = False
+
+    def __str__(self) -> str:
+        if self.engine == "single":
+            return "one process"
+        name = {"ddp": "DDP", "fsdp": "FSDP", "deepspeed": "ZeRO-3" if self.zero3 else "ZeRO-1/2"}[self.engine]
+        return f"{name} on {self.world_size} process{'es' if self.world_size > 1 else ''}"
 
 
 def step_of(checkpoint: Path) -> int:
@@ -44,8 +59,8 @@ def sync_files(checkpoint: Path) -> None:
         sync(path)
 
 
-def write_manifest(checkpoint: Path, manifest: dict[str, Any]) -> None:
-    """The checksums are taken from the system's cache, while the files are on their way to the disk."""
+def write_manifest(checkpoint: Path, manifest: Manifest) -> None:
+    """Make the checkpoint count. Its files are checksummed from the system's cache while they are being synced."""
     paths = [path for path in sorted(checkpoint.rglob("*")) if path.is_file() and MANIFEST not in path.name]
     files = {path.relative_to(checkpoint).as_posix(): path for path in paths}
     with ThreadPoolExecutor(_READERS) as pool:
@@ -62,21 +77,20 @@ def write_manifest(checkpoint: Path, manifest: dict[str, Any]) -> None:
 
 
 def has_manifest(checkpoint: Path) -> bool:
-    """Whole or not. A folder that cannot be looked into may have one."""
+    """Even a damaged one. A folder that cannot be listed is taken to have one."""
     try:
         return MANIFEST in os.listdir(checkpoint)
     except OSError:
         return checkpoint.is_dir()
 
 
-def read_manifest(checkpoint: Path) -> dict[str, Any]:
-    """The seal; empty when it is absent, unreadable or damaged."""
+def read_manifest(checkpoint: Path) -> Manifest:
+    """Empty when it is absent, unreadable or damaged."""
     try:
         manifest = json.loads((checkpoint / MANIFEST).read_bytes())
-        # Before the version is believed, because a flipped bit can make it look like a later one.
-        if ("checksum" in manifest or "checksums" in manifest) and manifest.pop("checksum") != checksums.of_value(
-            manifest
-        ):
+        # The checksum comes first, because a flipped bit can make the version look like a later one.
+        has_checksum = "checksum" in manifest or "checksums" in manifest  # Damage to one name leaves the other.
+        if has_checksum and manifest.pop("checksum") != checksums.of_value(manifest):
             return {}
         check_format(manifest, checkpoint / MANIFEST)
         return manifest if isinstance(manifest["step"], int) and isinstance(manifest["files"], dict) else {}
@@ -100,7 +114,7 @@ def why_broken(checkpoint: Path) -> str | None:
 
 
 def why_files_differ(folder: Path, sizes: Mapping[str, int | None], sums: Mapping[str, str] | None) -> str | None:
-    """Format 1 has no `sums`."""
+    """The first file that differs, and how. Without `sums`, as in format 1, a file need only be readable."""
 
     def problem(name: str) -> str | None:
         path = folder / name
@@ -124,18 +138,17 @@ def _file_times(checkpoint: Path) -> list[tuple[str, int, int]]:
     return [(name, status.st_size, status.st_ctime_ns) for name, status in found.items()]
 
 
-def layout(checkpoint: Path) -> dict[str, Any]:
-    """The engine and the number of processes that wrote a checkpoint, told from its files."""
+def devices_of(checkpoint: Path) -> Devices:
+    """What wrote a checkpoint, told from its files."""
     world_size = len(list(checkpoint.glob("rng_state*.pth")))
     if any(checkpoint.glob("global_step*")):
-        zero3 = any(checkpoint.glob("global_step*/zero_pp_rank_*_model_states.pt"))
-        return {"engine": "deepspeed", "world_size": world_size, "zero3": zero3}
+        return Devices("deepspeed", world_size, any(checkpoint.glob("global_step*/zero_pp_rank_*_model_states.pt")))
     engine = "fsdp" if any(checkpoint.glob("pytorch_model_fsdp*")) else "ddp" if world_size > 1 else "single"
-    return {"engine": engine, "world_size": world_size, "zero3": False}
+    return Devices(engine, world_size)
 
 
 def set_aside(path: Path, unfinished: bool = False) -> Path:
-    """Move something broken out of the way, for good. Only unfinished saves share a name, and so never pile up."""
+    """Rename something broken, and keep it. An unfinished save replaces the one that was set aside before it."""
     if unfinished:
         remove(aside := path.with_name("unfinished-checkpoint"))
         return path.rename(aside)
@@ -155,10 +168,12 @@ def remove(checkpoint: Path) -> None:
 def prune(folder: Path, keep_last: int, protected: Collection[Path]) -> None:
     """Delete all but the newest whole checkpoints, the protected ones, and those that a plain Trainer wrote."""
     found = list_checkpoints(folder)
-    spare = {path for path in found[:-keep_last] if path not in protected and not read_manifest(path).get("adopted")}
+    deletable = {
+        path for path in found[:-keep_last] if path not in protected and not read_manifest(path).get("adopted")
+    }
     kept = 0
-    for path in reversed(found) if spare else ():
-        if kept == keep_last and path not in spare:
+    for path in reversed(found) if deletable else ():
+        if kept == keep_last and path not in deletable:
             continue
         if not _is_untouched(path) and (problem := why_broken(path)):
             log.warning("%s is broken: %s. Moved it to %s.", path, problem, set_aside(path).name)

@@ -2,21 +2,21 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.models.source import adapter_base
 from hftrain.runs import checkpoints, checksums
 from hftrain.runs.folder import is_run, read_state
+from hftrain.runs.stored import RunJson
 from hftrain.runs.unchecked import WEIGHTS, is_readable
 
 _NOT_THE_MODEL = ("*.pt", "*.pth", "*.bin", "trainer_state.json", "README.md")
 _LOADED_IF_THERE = (*WEIGHTS, "*.index.json", "*/adapter_model.*")
 
 
-def record_of_weights(model: Path) -> dict[str, Any]:
-    """For run.json. Of the weights alone, because a model's card and settings are the user's to edit."""
+def record_of_weights(model: Path) -> RunJson:
+    """What run.json keeps of final/. Only the weights are checked, because a model's card and settings are the user's to edit."""
     paths = _weight_files(model)
     return {
         "final_checksums": {path.name: checksums.of_file(path) for path in paths},
@@ -30,7 +30,7 @@ def _weight_files(model: Path, patterns: tuple[str, ...] = WEIGHTS) -> list[Path
 
 
 def why_weights_are_broken(model: Path) -> str | None:
-    """None also for a folder of which no run has a record."""
+    """None if they are intact, or if no run has recorded their checksums."""
     model = model.resolve()
     if (model / checkpoints.MANIFEST).is_file():
         return _why_checkpoint_differs(model, "")
@@ -44,7 +44,7 @@ def why_weights_are_broken(model: Path) -> str | None:
 
 
 def _why_export_differs(model: Path, sums: dict[str, str], sizes: dict[str, int]) -> str | None:
-    """Damage never leaves a valid file of another name or size. Saving the model again, in bf16 say, does."""
+    """A valid file of another name or size is not damage: the user has saved the model again, in bf16 say."""
     rewritten = [
         path.name
         for path in (_weight_files(model) if sums else [])
@@ -58,7 +58,7 @@ def _why_export_differs(model: Path, sums: dict[str, str], sizes: dict[str, int]
 
 
 def _why_checkpoint_differs(checkpoint: Path, subfolder: str) -> str | None:
-    """Only what loading a model reads: its weights, settings and tokenizer."""
+    """Checks only what loading a model reads: its weights, settings and tokenizer."""
     if not (manifest := checkpoints.read_manifest(checkpoint)):
         return f"{checkpoints.MANIFEST} is damaged"
 
@@ -72,9 +72,9 @@ def _why_checkpoint_differs(checkpoint: Path, subfolder: str) -> str | None:
 
 
 def refuse_added_weights(checkpoint: Path) -> None:
-    """Loaders go by file names, so they would take these for the checkpoint's own. DeepSpeed reads only its shards."""
+    """Loaders go by file names, so they would take weights that were added later for the checkpoint's own."""
     saved = checkpoints.read_manifest(checkpoint).get("files")
-    if not saved or checkpoints.layout(checkpoint)["engine"] == "deepspeed":
+    if not saved or checkpoints.devices_of(checkpoint).engine == "deepspeed":  # It reads only its own shards.
         return
     found = (path.relative_to(checkpoint).as_posix() for path in _weight_files(checkpoint, _LOADED_IF_THERE))
     if added := [name for name in found if name not in saved]:

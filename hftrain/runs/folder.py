@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from hftrain.errors import UserError
 from hftrain.runs import checksums, disk
+from hftrain.runs.stored import RunJson
 
 FORMAT_VERSION = 2
 STATE, CONFIG, METRICS, LOG, STOP_FILE = "run.json", "config.yaml", "metrics.jsonl", "train.log", "STOP"
@@ -37,7 +38,7 @@ def find_run(path: str | Path) -> Path:
     raise UserError(f"{path} is not a run: it has no {STATE}. 'hftrain runs DIR' lists the runs in a folder.")
 
 
-def read_state(folder: str | Path) -> dict[str, Any]:
+def read_state(folder: str | Path) -> RunJson:
     path = Path(folder) / STATE
     try:
         state = json.loads(path.read_bytes())
@@ -54,12 +55,12 @@ def read_state(folder: str | Path) -> dict[str, Any]:
     return state
 
 
-def write_state(folder: Path, state: dict[str, Any]) -> None:
+def write_state(folder: Path, state: RunJson) -> None:
     state = state | {"format_version": FORMAT_VERSION}
-    write_json(folder / STATE, state | {"checksum": _checksum(state)})
+    write_json(folder / STATE, {**state, "checksum": _checksum(state)})
 
 
-def _checksum(state: dict[str, Any]) -> str:
+def _checksum(state: Mapping[str, Any]) -> str:
     return checksums.of_value({key: value for key, value in state.items() if key not in _ONLY_REPORTED})
 
 
@@ -88,10 +89,6 @@ def read_metrics(folder: str | Path) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError):
             rows.append(json.loads(line))
     return [row for row in rows if isinstance(row, dict) and isinstance(row.get("step"), int)]
-
-
-def write_metrics(folder: Path, rows: list[dict[str, Any]]) -> None:
-    write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -147,5 +144,5 @@ def is_live(folder: Path) -> bool:
     try:
         with FileLock(folder / _LOCK, timeout=0):
             return False
-    except OSError:  # Held, or not ours to test.
+    except OSError:  # Another process holds it, or we may not open it.
         return True

@@ -10,8 +10,9 @@ from transformers import TrainerCallback
 
 from hftrain.console import log
 from hftrain.runs import checkpoints, checksums
-from hftrain.runs.folder import METRICS, read_metrics
+from hftrain.runs.folder import METRICS, read_metrics, write_text
 from hftrain.runs.quality import is_comparable
+from hftrain.runs.stored import Manifest
 
 EARLIER = "earlier_"
 """Marks the scores in Trainer's log history that later ones cannot be compared with."""
@@ -46,25 +47,29 @@ def _plain(value: Any) -> Any:
 
 
 def log_mark(folder: Path) -> dict[str, Any]:
-    """For a seal, so that `rebuilt_rows` can tell later whether the log up to there has changed."""
+    """For a manifest, so that `repair_log` can tell later whether the log up to there has changed."""
     rows = read_metrics(folder)
     return {"rows": len(rows), "checksum": checksums.of_value(rows)}
 
 
-def rows_before(checkpoint: Path, manifest: dict[str, Any]) -> list[dict[str, Any]]:
-    """The log without what a start wrote after this checkpoint. No checksum covers those rows, not even their step."""
-    count = manifest["log"]["rows"] if "log" in manifest and not manifest["last"] else None
-    return [row for row in read_metrics(checkpoint.parent)[:count] if row["step"] <= manifest["step"]]
+def rewind_log(folder: Path, checkpoint: Path | None, manifest: Manifest) -> None:
+    """Give `folder` the log as it was at the checkpoint, without what a killed start wrote after that."""
+    if not checkpoint:
+        _write_log(folder, [])
+    elif not repair_log(folder, checkpoint, manifest):
+        # The later rows have no checksum, so a damaged `step` could keep one. The manifest's count is safe.
+        count = manifest["log"]["rows"] if "log" in manifest and not manifest["last"] else None
+        _write_log(folder, [row for row in read_metrics(checkpoint.parent)[:count] if row["step"] <= manifest["step"]])
 
 
-def rebuilt_rows(checkpoint: Path, manifest: dict[str, Any]) -> list[dict[str, Any]] | None:
-    """The checkpoint's own copy of the log, if the log beside it is not the one that it was sealed with."""
+def repair_log(folder: Path, checkpoint: Path, manifest: Manifest) -> bool:
+    """If the log beside the checkpoint is damaged, give `folder` the checkpoint's own copy. Returns whether it did."""
     rows, mark = read_metrics(checkpoint.parent), manifest.get("log")
     if not mark or mark["checksum"] == checksums.of_value(rows[: mark["rows"]]):
-        return None
+        return False
     if checkpoints.why_broken(checkpoint):
         log.warning("%s has changed since it was written, and no copy is left.", checkpoint.with_name(METRICS))
-        return None
+        return False
     times = {row["step"]: row.get("elapsed") for row in rows}  # The copy has none.
     rebuilt, elapsed = [], 0.0
     for row in json.loads((checkpoint / "trainer_state.json").read_bytes())["log_history"]:
@@ -72,9 +77,16 @@ def rebuilt_rows(checkpoint: Path, manifest: dict[str, Any]) -> list[dict[str, A
         values = {name.removeprefix(EARLIER): _plain(value) for name, value in row.items()}
         rebuilt.append({"step": row["step"], "elapsed": elapsed} | values)
     if rebuilt == rows[: len(rebuilt)]:  # An earlier start has rebuilt it.
-        return None
+        return False
     log.warning("%s is damaged or missing, so the copy in %s is used.", checkpoint.with_name(METRICS), checkpoint.name)
-    return rebuilt
+    if (folder / METRICS).exists():
+        checkpoints.set_aside(folder / METRICS)
+    _write_log(folder, rebuilt)
+    return True
+
+
+def _write_log(folder: Path, rows: list[dict[str, Any]]) -> None:
+    write_text(folder / METRICS, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def summarize(rows: list[dict[str, Any]], final_step: int, scores_since: int = 0) -> dict[str, float]:

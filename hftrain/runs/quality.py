@@ -6,6 +6,11 @@ EVALUATION = "evaluation.json"
 _NOT_QUALITY = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")
 
 
+def watched_metric(args: Any) -> str:
+    """The logged name of the metric that picks the best checkpoint."""
+    return f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
+
+
 def is_comparable(step: int, scores_since: int) -> bool:
     """`scores_since` is the last step before the evaluation changed, or 0 if it never has."""
     return not scores_since or step > scores_since

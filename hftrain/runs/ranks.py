@@ -18,7 +18,7 @@ def _distributed() -> bool:
 
 
 def from_main(decide: Callable[[], T]) -> T:
-    """Run `decide` on rank 0, and give every rank its result or its explained error."""
+    """Run `decide` on rank 0, and give every rank its result or its HftrainError."""
     if not _distributed():
         return decide()
     outcome: list[Any] = [None]

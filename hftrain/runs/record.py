@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Unpack
 
 import hftrain
 from hftrain.config.compose import to_yaml
@@ -21,8 +21,10 @@ from hftrain.errors import DiskFull, HftrainError, Interrupted, UserError
 from hftrain.runs import disk
 from hftrain.runs import folder as files
 from hftrain.runs.checkpoints import list_checkpoints, read_manifest
+from hftrain.runs.quality import EVALUATION
 from hftrain.runs.secrets import redact
 from hftrain.runs.stop import Stop
+from hftrain.runs.stored import Manifest, RunJson
 
 _LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "trl", "deepspeed")
 
@@ -30,20 +32,57 @@ _LIBRARIES = ("torch", "transformers", "accelerate", "datasets", "peft", "trl", 
 class RunState:
     """run.json, kept in step with `state`."""
 
-    def __init__(self, folder: Path, state: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, state: RunJson) -> None:
         self.folder = folder
         self.state = state
 
-    def update(self, **values: Any) -> None:
-        self.state.update(values, updated=now())
+    def update(self, **values: Unpack[RunJson]) -> None:
+        self.state.update(values)
+        self.state["updated"] = _now()
         if is_main_process():
             files.write_state(self.folder, self.state)
+
+    def begin_training(self, step: int, max_steps: int, scores_since: int) -> None:
+        """This start trains on from `step`, so whatever came after that step no longer counts."""
+        self._retire_results()
+        self.state["starts"].append({"step": step, "time": _now(), "world_size": self.state["world_size"]})
+        # Later checkpoints have been set aside, so a save of their step is a new one.
+        self.state["checkpoint_step"] = min(self.state.get("checkpoint_step", 0), step)
+        self.state |= {"trained": None, "final_checkpoint": None, "metrics": {}}
+        self.update(step=step, max_steps=max_steps, scores_since=scores_since)
+
+    def end_training(self, manifest: Manifest, final: Path, metrics: dict[str, float]) -> None:
+        """`manifest` is the last checkpoint's, and `final` is the checkpoint to export."""
+        name = final.name if final.parent == self.folder else str(final)
+        if self.state.get("final_checkpoint") not in (None, name):
+            self._retire_results()
+        if not (self.folder / "final").is_dir():
+            self.state["done"].pop("export", None)
+            self.state["final_checksums"] = None
+        trained, step = manifest.copy(), manifest["step"]
+        trained.pop("files", None)
+        trained.pop("checksums", None)
+        self.state |= {"trained": trained, "final_checkpoint": name, "metrics": metrics}
+        self.update(step=step, checkpoint_step=step, best=manifest.get("best"))
+
+    def _retire_results(self) -> None:
+        """final/ and evaluation.json are about to be out of date, so they move to names with their step."""
+        step = Path(self.state.get("final_checkpoint") or "checkpoint-0").name.rpartition("-")[2]
+        for path in (self.folder / "final", self.folder / EVALUATION):
+            if is_main_process() and path.exists():
+                kept = _keep_as(path, f"{path.stem}-{step}{path.suffix}")
+                log.info("The earlier %s is now %s.", path.name, kept)
+                if kept.is_dir():
+                    self.state.setdefault("earlier_exports", {})[kept.name] = RunJson(
+                        final_checksums=self.state.get("final_checksums"), final_sizes=self.state.get("final_sizes")
+                    )
+        self.state |= {"done": {}, "final_checksums": None}
 
     @contextlib.contextmanager
     def outcome(self, stop: Stop) -> Iterator[None]:
         """Record how the block ends. Launchers hide a worker's exit code, so scripts read it here."""
         try:
-            with disk.explained(self.folder), self._unless_another_rank_found_no_room():
+            with disk.explained(self.folder), self._reporting_another_ranks_full_disk():
                 yield
         except BaseException as error:
             with contextlib.suppress(OSError):  # A full disk must not hide the error that it caused.
@@ -56,8 +95,8 @@ class RunState:
                 (self.folder / files.STOP_FILE).unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def _unless_another_rank_found_no_room(self) -> Iterator[None]:
-        """That rank has left, and this one sees only a lost connection."""
+    def _reporting_another_ranks_full_disk(self) -> Iterator[None]:
+        """A rank that finds the disk full exits, and the others see only a lost connection."""
         try:
             yield
         except RuntimeError as error:
@@ -69,10 +108,12 @@ class RunState:
             raise
 
     def _record_early_end(self, error: BaseException) -> None:
-        code = 130 if isinstance(error, KeyboardInterrupt) else getattr(error, "exit_code", 1)
+        code = (
+            error.exit_code if isinstance(error, HftrainError) else 130 if isinstance(error, KeyboardInterrupt) else 1
+        )
         stopped = isinstance(error, Interrupted | KeyboardInterrupt)
         message = None if stopped else redact(f"{type(error).__name__}: {error}")
-        ending = {"status": "interrupted" if stopped else "failed", "exit_code": code, "error": message}
+        ending = RunJson(status="interrupted" if stopped else "failed", exit_code=code, error=message)
         if not is_main_process():
             # Rank 0 will see only a lost connection or the launcher's SIGTERM, so leave it the cause.
             if not stopped:
@@ -84,32 +125,32 @@ class RunState:
             log.debug("Another rank failed: %s", ending["error"])
         self.update(**ending)
 
-    def take_failures(self) -> list[dict[str, Any]]:
+    def take_failures(self) -> list[RunJson]:
         failures = self._failures()
         for path in self.folder.glob(".failure-*"):
             path.unlink()
         return failures
 
-    def _failures(self) -> list[dict[str, Any]]:
-        """What other ranks have left, earliest first."""
+    def _failures(self) -> list[RunJson]:
+        """How other ranks have failed, earliest first."""
         paths = sorted(self.folder.glob(".failure-*"), key=lambda path: path.stat().st_mtime)
         return [json.loads(path.read_bytes()) for path in paths]
 
 
-def now() -> str:
+def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def first_state(folder: Path) -> dict[str, Any]:
-    """The state of a new run. What it would replace and cannot rebuild, such as notes in final/, is renamed."""
-    lost_its_state = any("run_id" in read_manifest(path) for path in list_checkpoints(folder))
-    for name in ("final",) if lost_its_state else (files.CONFIG, files.METRICS, "final"):
+def first_state(folder: Path) -> RunJson:
+    """For a folder without run.json. Files that the run would overwrite, such as notes in final/, are renamed."""
+    was_a_run = any("run_id" in read_manifest(path) for path in list_checkpoints(folder))
+    for name in ("final",) if was_a_run else (files.CONFIG, files.METRICS, "final"):
         if (path := folder / name).exists():
-            log.warning("%s was already there. Renamed it to %s.", path, keep_as(path, f"earlier-{name}").name)
+            log.warning("%s was already there. Renamed it to %s.", path, _keep_as(path, f"earlier-{name}").name)
     return {"format_version": files.FORMAT_VERSION, "run_id": None, "status": None, "step": 0, "starts": [], "done": {}}
 
 
-def keep_as(path: Path, name: str) -> Path:
+def _keep_as(path: Path, name: str) -> Path:
     """Rename a file or folder without replacing another."""
     while path.with_name(name).exists():
         name = f"earlier-{name}"
@@ -117,12 +158,12 @@ def keep_as(path: Path, name: str) -> Path:
 
 
 def write_config(config: Config) -> None:
-    # Accepting one change must not accept every later one for those who start from this file.
+    # Otherwise a command that starts from this file would accept every change.
     values = redact(config.to_dict()) | {"accept_changes": False}
     files.write_text(Path(config.output_dir) / files.CONFIG, to_yaml(values))
 
 
-def environment() -> dict[str, Any]:
+def environment() -> RunJson:
     """Library versions, and the commit of the working directory if it is in a git repository."""
     versions = {"hftrain": hftrain.__version__, "python": platform.python_version()}
     for name in _LIBRARIES:
@@ -147,7 +188,7 @@ class _RedactingFormatter(logging.Formatter):
 
 
 class _LogFile(logging.FileHandler):
-    """Logging would print a traceback for each line that a full disk refuses."""
+    """Notes a full disk once. Logging would print a traceback for each line that it cannot write."""
 
     refused: str | None = None
 

@@ -2,6 +2,7 @@
 
 import json
 import uuid
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -16,22 +17,59 @@ from hftrain.runs.best import whole_best
 from hftrain.runs.changes import check_devices, check_settings
 from hftrain.runs.exported import check_weights, refuse_added_weights, why_weights_are_broken
 from hftrain.runs.folder import is_run, read_metrics, read_state
+from hftrain.runs.stored import Manifest, RunJson
 
 HeldOut = Literal["same", "changed", "newer", "unknown"]
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    """The settings that decide where a start begins. `resume` and the next two are the config's keys."""
+
+    folder: Path
+    resume: str
+    resume_from: str | None
+    resume_mode: str
+    length: dict[str, Any]
+    exports: bool
+    exports_best: bool
+    trains_adapter: bool
+    model_name: str | None
+    devices: checkpoints.Devices
+    check_settings: Callable[[dict[str, Any], Path], bool]
+    """`changes.check_settings`, given a manifest's settings and where they are from."""
+
+    @classmethod
+    def of(cls, config: Config, data_fingerprint: str, devices: checkpoints.Devices) -> "StartRequest":
+        return cls(
+            *(Path(config.output_dir), config.resume, config.resume_from, config.resume_mode),
+            length={name: config.args.get(name) for name in LENGTH_ARGS},
+            exports=request.exports,
+            exports_best=bool(config.args.get("load_best_model_at_end")),
+            trains_adapter=config.peft.name != "none",
+            model_name=None if config.model.target else config.model.name,
+            devices=devices,
+            check_settings=lambda old, source: check_settings(old, config, data_fingerprint, source),
+        )
+
+    def final_checkpoint(self, manifest: Manifest) -> Path:
+        """The one to export, for a run that ended with this manifest."""
+        best = manifest.get("best") if self.exports_best else None
+        return self.folder / (best["checkpoint"] if best else f"checkpoint-{manifest['step']}")
 
 
 @dataclass
 class Start:
     run_id: str
     checkpoint: Path | None = None
-    manifest: dict[str, Any] = field(default_factory=dict)
-    """What was known at that checkpoint: its seal, or run.json's copy of the last seal once training has ended."""
+    manifest: Manifest = field(default_factory=Manifest)
+    """That checkpoint's, or run.json's copy of the last one once training has ended."""
     needs_training: bool = True
-    reschedule: bool = False
+    optimizer_outdated: bool = False
     """The optimizer's saved settings are out of date, because the config or the run's length changed."""
     settings_changed: bool = False
     held_out: HeldOut = "same"
-    """What its files say, for a checkpoint of format 1. Later ones hold a digest to compare."""
+    """Only for format 1: what the held-out files show. `newer` and `unknown` leave it open."""
     weights_from: Path | None = None
     base_weights: str | None = None
     """Full weights from `resume_mode=weights` under a new adapter. No checkpoint holds them."""
@@ -41,35 +79,26 @@ class Start:
         return self.manifest.get("step", 0)
 
 
-def length_of(config: Config) -> dict[str, Any]:
-    return {name: config.args.get(name) for name in LENGTH_ARGS}
-
-
-def final_checkpoint(config: Config, manifest: dict[str, Any]) -> Path:
-    best = manifest.get("best") if config.args.get("load_best_model_at_end") else None
-    return Path(config.output_dir) / (best["checkpoint"] if best else f"checkpoint-{manifest['step']}")
-
-
-def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -> Start:
-    """Every refusal comes before the first change to the folder."""
-    folder = Path(config.output_dir)
-    state = read_state(folder) if is_run(folder) else {}
+def plan_start(request: StartRequest) -> Start:
+    """If it raises UserError, the folder has not been changed."""
+    folder = request.folder
+    state = read_state(folder) if is_run(folder) else RunJson()
     found = checkpoints.list_checkpoints(folder)
-    if config.resume == "never" and (found or read_metrics(folder) or (folder / "final").exists()):
+    if request.resume == "never" and (found or read_metrics(folder) or (folder / "final").exists()):
         raise UserError(
             f"{folder} already holds a run, and resume=never. Choose a new output_dir, or continue it with resume=auto."
         )
     damage = why_weights_are_broken(folder / "final")
-    if damage and not config.save_final_model:
+    if damage and not request.exports:
         raise UserError(
             f"{folder / 'final'} is damaged: {damage}. Export it anew with save_final_model=true, or rename it."
         )
-    trained = _is_trained(config, state, has_export=(folder / "final").is_dir() and not damage)
-    if trained and not check_settings(state["trained"]["settings"], config, data_fingerprint, folder):
-        start = Start(state["run_id"], manifest=state["trained"], needs_training=False)
+    trained = _finished_manifest(request, state, has_export=(folder / "final").is_dir() and not damage)
+    if trained and not request.check_settings(trained["settings"], folder):
+        start = Start(state["run_id"] or _new_id(), manifest=trained, needs_training=False)
     else:
-        start = _plan_training(config, state, data_fingerprint, devices)
-    if config.resume_from and (not start.needs_training or (start.checkpoint and start.checkpoint.parent == folder)):
+        start = _plan_training(request, state)
+    if request.resume_from and (not start.needs_training or (start.checkpoint and start.checkpoint.parent == folder)):
         log.info("resume_from is not used, because %s has a checkpoint of its own.", folder)
     if damage:
         aside = checkpoints.set_aside(folder / "final")
@@ -77,17 +106,15 @@ def plan_start(config: Config, data_fingerprint: str, devices: dict[str, Any]) -
     return start
 
 
-def _plan_training(config: Config, state: dict[str, Any], data_fingerprint: str, devices: dict[str, Any]) -> Start:
-    folder = Path(config.output_dir)
+def _plan_training(request: StartRequest, state: RunJson) -> Start:
+    folder = request.folder
     whole, newer = _newest_whole(folder)
-    # A save that never finished was never promised. Anything else that is broken is lost work.
-    promised = state.get("checkpoint_step", 0)
-    unfinished = [
-        path for path in newer if state and checkpoints.step_of(path) > promised and not checkpoints.has_manifest(path)
-    ]
+    # A half-written checkpoint that run.json never recorded is safe to skip. Any other broken one is lost work.
+    recorded = state.get("checkpoint_step", 0)
+    unfinished = [path for path in newer if checkpoints.step_of(path) > recorded and not checkpoints.has_manifest(path)]
     if len(unfinished) > 1 or not state.get("starts"):  # A kill leaves at most one, so these came from elsewhere.
         unfinished = []
-    if not whole and (promised or list(newer) != unfinished):
+    if not whole and (recorded or list(newer) != unfinished):
         problems = "".join(f"\n  {path.name}: {problem}" for path, problem in newer.items())
         raise UserError(
             f"{folder} has been trained in, but no whole checkpoint is left.{problems}\nRestore one from a backup, "
@@ -96,26 +123,26 @@ def _plan_training(config: Config, state: dict[str, Any], data_fingerprint: str,
 
     run_id = state.get("run_id")
     if whole:
-        start = _continue(whole, config, data_fingerprint, devices)
+        start = _continue(whole, request)
         start.run_id = run_id or start.run_id
-    elif config.resume_from and config.resume_mode == "weights":
-        weights = _find_weights(config.resume_from)
-        is_base = config.peft.name != "none" and not (weights / "adapter_config.json").exists()
+    elif request.resume_from and request.resume_mode == "weights":
+        weights = _find_weights(request.resume_from)
+        is_base = request.trains_adapter and not (weights / "adapter_config.json").exists()
         start = Start(run_id or _new_id(), weights_from=weights, base_weights=str(weights) if is_base else None)
         log.info("Starting a new run from the weights in %s.", weights)
-    elif config.resume_from:
-        start = _continue(_find_checkpoint(config.resume_from), config, data_fingerprint, devices)
-        if config.resume_mode == "fork":
+    elif request.resume_from:
+        start = _continue(_find_checkpoint(request.resume_from), request)
+        if request.resume_mode == "fork":
             start.run_id = run_id if run_id and run_id != start.run_id else _new_id()
-    elif config.resume_mode != "continue":
+    elif request.resume_mode != "continue":
         raise UserError(
-            f"resume_mode={config.resume_mode} needs resume_from=PATH, the run or checkpoint to start from."
+            f"resume_mode={request.resume_mode} needs resume_from=PATH, the run or checkpoint to start from."
         )
     else:
         start = Start(run_id or _new_id())
 
-    if start.needs_training and config.model.name and not config.model.target:
-        check_weights(resolve_model(config.model.name))
+    if start.needs_training and request.model_name:
+        check_weights(resolve_model(request.model_name))
     for path, problem in newer.items():
         aside = checkpoints.set_aside(path, path in unfinished)
         log.warning("%s is broken: %s. Moved it to %s and went back to step %d.", path, problem, aside.name, start.step)
@@ -127,7 +154,7 @@ def _plan_training(config: Config, state: dict[str, Any], data_fingerprint: str,
 
 
 def _newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
-    """Also what is wrong with each newer one. No checkpoint is read twice."""
+    """The newest whole checkpoint, and what is wrong with each newer one."""
     broken: dict[Path, str] = {}
     for path in reversed(checkpoints.list_checkpoints(folder)):
         if not (problem := checkpoints.why_broken(path)):
@@ -140,22 +167,20 @@ def _new_id() -> str:
     return uuid.uuid4().hex[:12]
 
 
-def _is_trained(config: Config, state: dict[str, Any], has_export: bool) -> bool:
-    """Whether training has reached this length, and what the rest of the run needs from it is still there."""
+def _finished_manifest(request: StartRequest, state: RunJson, has_export: bool) -> Manifest | None:
+    """The last manifest, if training has reached this length and the export is there or can still be made."""
     trained = state.get("trained")
-    if not trained or trained["length"] != length_of(config):
-        return False
-    final = final_checkpoint(config, trained)
-    exported = state.get("final_checkpoint") == final.name and "export" in state["done"]
-    if not config.save_final_model or (exported and has_export):
-        return True
-    return not checkpoints.why_broken(final)
+    if not trained or trained["length"] != request.length:
+        return None
+    final = request.final_checkpoint(trained)
+    exported = has_export and state.get("final_checkpoint") == final.name and "export" in state["done"]
+    return trained if exported or not request.exports or not checkpoints.why_broken(final) else None
 
 
-def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: dict[str, Any]) -> Start:
+def _continue(checkpoint: Path, request: StartRequest) -> Start:
     manifest = checkpoints.read_manifest(checkpoint)
     if "settings" in manifest:
-        changed = check_settings(manifest["settings"], config, data_fingerprint, checkpoint)
+        changed = request.check_settings(manifest["settings"], checkpoint)
     else:
         changed = True
         manifest = {"step": json.loads((checkpoint / "trainer_state.json").read_bytes())["global_step"]}
@@ -165,21 +190,21 @@ def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: 
             checkpoint,
         )
     start = Start(manifest.get("run_id") or _new_id(), checkpoint, manifest, base_weights=manifest.get("base_weights"))
-    if 0 < config.args.get("max_steps", 0) < start.step:
-        raise UserError(past_the_end(checkpoint, start.step, config.args["max_steps"]))
+    if 0 < (request.length["max_steps"] or 0) < start.step:
+        raise past_the_end(checkpoint, start.step, request.length["max_steps"])
     start.settings_changed = changed and "settings" in manifest
-    start.reschedule = changed or manifest["length"] != length_of(config)
-    is_own = checkpoint.parent == Path(config.output_dir)
-    start.needs_training = not (is_own and manifest.get("last") and manifest["length"] == length_of(config))
+    start.optimizer_outdated = changed or manifest["length"] != request.length
+    is_own = checkpoint.parent == request.folder
+    start.needs_training = not (is_own and manifest.get("last") and manifest["length"] == request.length)
     if start.needs_training:
-        check_devices(checkpoint, devices)
+        check_devices(checkpoint, request.devices)
         refuse_added_weights(checkpoint)
     elif changed:
-        raise UserError(no_step_left(checkpoint))
+        raise no_step_left(checkpoint)
     if start.base_weights:
         start.weights_from = Path(start.base_weights)
-        there = checkpoints.has_weights(start.weights_from) and weights_identity(start.base_weights)
-        if not there or there != manifest.get("base_identity", there):
+        identity = checkpoints.has_weights(start.weights_from) and weights_identity(start.base_weights)
+        if not identity or identity != manifest.get("base_identity", identity):
             raise UserError(
                 f"The adapter in {checkpoint} was trained on {start.base_weights}, which is gone or has other weights "
                 "now. Restore that folder."
@@ -188,16 +213,16 @@ def _continue(checkpoint: Path, config: Config, data_fingerprint: str, devices: 
     return start
 
 
-def no_step_left(checkpoint: Path) -> str:
-    return (
+def no_step_left(checkpoint: Path) -> UserError:
+    return UserError(
         f"{checkpoint.parent} has finished training, so the new settings would apply to no step. Raise args.max_steps "
         f"or args.num_train_epochs too, or train again from its weights: resume_from={checkpoint} resume_mode=weights "
         "output_dir=NEW_FOLDER"
     )
 
 
-def past_the_end(checkpoint: Path | None, step: int, max_steps: int) -> str:
-    return (
+def past_the_end(checkpoint: Path | None, step: int, max_steps: int) -> UserError:
+    return UserError(
         f"{checkpoint} is at step {step}, but the run is now set to end at step {max_steps}. Raise args.max_steps or "
         "args.num_train_epochs, or choose a new output_dir."
     )
@@ -236,7 +261,7 @@ def _find_weights(name: str) -> Path:
 
 
 def _adopt_plain_checkpoints(folder: Path) -> None:
-    """Seal what a plain Trainer left in output_dir, so that it still counts once the folder is a run."""
+    """Give a plain Trainer's checkpoints in output_dir manifests, so that they count once the folder is a run."""
     for path in checkpoints.list_checkpoints(folder):
         if checkpoints.read_manifest(path):
             continue

@@ -1,4 +1,4 @@
-"""Point Trainer's W&B and TensorBoard callbacks at one run for life. Both are off unless `args.report_to` asks."""
+"""Point Trainer's W&B and TensorBoard callbacks at the same run in every start. `args.report_to` turns them on."""
 
 import contextlib
 import functools
@@ -11,34 +11,35 @@ from typing import Any
 from transformers import Trainer
 from transformers.integrations import TensorBoardCallback, WandbCallback
 
+from hftrain.config.checkpointing import TrackingConfig
 from hftrain.config.compose import to_yaml
-from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import Interrupted
 from hftrain.runs.disk import why_no_room
+from hftrain.runs.record import RunState
 from hftrain.runs.secrets import redact
 
 WANDB_TIMEOUT_SECONDS = 30
 
 
 @contextlib.contextmanager
-def tracking(trainer: Trainer, config: Config, state: dict[str, Any]) -> Iterator[None]:
-    """`state` is the run's live run.json."""
-    about = redact(config.to_dict()) | {key: state[key] for key in ("run_id", "git_commit", "git_dirty", "versions")}
+def tracking(trainer: Trainer, options: TrackingConfig, settings: dict[str, Any], record: RunState) -> Iterator[None]:
+    """`settings` is the whole config, which each tracker gets a copy of."""
+    about = redact(settings) | {key: record.state.get(key) for key in ("run_id", "git_commit", "git_dirty", "versions")}
     with contextlib.ExitStack() as trackers:
         for callback in trainer.callback_handler.callbacks:
             if isinstance(callback, TensorBoardCallback):
-                trackers.callback(_open_tensorboard(callback, config, about, state["step"]).close)
+                trackers.callback(_open_tensorboard(callback, record.folder, about, record.state["step"]).close)
             elif isinstance(callback, WandbCallback):
-                trackers.enter_context(_wandb_run(config, about, state))
+                trackers.enter_context(_wandb_run(options, about, record))
         yield
 
 
-def _open_tensorboard(callback: TensorBoardCallback, config: Config, about: dict[str, Any], step: int) -> Any:
+def _open_tensorboard(callback: TensorBoardCallback, folder: Path, about: dict[str, Any], step: int) -> Any:
     from torch.utils.tensorboard import SummaryWriter
 
     _silence_writer_on_full_disk()
-    callback.logging_dir = str(Path(config.output_dir) / "tensorboard")
+    callback.logging_dir = str(folder / "tensorboard")
     # TensorBoard then hides what a killed start logged after its last checkpoint.
     callback.tb_writer = SummaryWriter(callback.logging_dir, purge_step=step + 1 if step else 0)
     callback.tb_writer.add_text("config", "".join(f"    {line}\n" for line in to_yaml(about).splitlines()), step)
@@ -47,7 +48,7 @@ def _open_tensorboard(callback: TensorBoardCallback, config: Config, about: dict
 
 @functools.cache
 def _silence_writer_on_full_disk() -> None:
-    """TensorBoard's thread hands its error to the next write, which reports it, and would also print a traceback."""
+    """On a full disk TensorBoard's thread would print a traceback. The next write reports the same error."""
     report = threading.excepthook
 
     def report_others(failure: threading.ExceptHookArgs) -> None:
@@ -58,18 +59,18 @@ def _silence_writer_on_full_disk() -> None:
 
 
 @contextlib.contextmanager
-def _wandb_run(config: Config, about: dict[str, Any], state: dict[str, Any]) -> Iterator[None]:
-    """Trainer's callback adopts the run that is open."""
+def _wandb_run(options: TrackingConfig, about: dict[str, Any], record: RunState) -> Iterator[None]:
+    """Open the W&B run. Trainer's callback then logs to it, and opens none of its own."""
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
     import wandb
 
-    folder = Path(config.output_dir).absolute()
-    options = {
-        "id": state["run_id"],
+    folder = record.folder.absolute()
+    identity = {
+        "id": record.state["run_id"],
         "resume": "allow",
         "dir": folder,
-        "project": config.tracking.project or os.environ.get("WANDB_PROJECT", "hftrain"),
-        "group": config.tracking.group,
+        "project": options.project or os.environ.get("WANDB_PROJECT", "hftrain"),
+        "group": options.group,
         "name": about["tracking"]["name"] or about["args"].get("run_name") or os.environ.get("WANDB_NAME", folder.name),
         "config": about,
         "allow_val_change": True,
@@ -78,22 +79,22 @@ def _wandb_run(config: Config, about: dict[str, Any], state: dict[str, Any]) -> 
     settings: dict[str, Any] = {"console": "off", "x_disable_meta": True, "save_code": False}
     timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", WANDB_TIMEOUT_SECONDS))
     try:
-        run = wandb.init(**options, settings=wandb.Settings(**settings, init_timeout=timeout, login_timeout=timeout))
+        run = wandb.init(**identity, settings=wandb.Settings(**settings, init_timeout=timeout, login_timeout=timeout))
     except (wandb.errors.Error, OSError) as error:
         log.warning(
             "W&B cannot be reached, so this start is logged offline (%s). Upload it later with: wandb sync %s",
             *(redact(str(error).partition("\n")[0]), folder / "wandb" / "offline-run-*"),
         )
         wandb.teardown()
-        run = wandb.init(**options, mode="offline", settings=wandb.Settings(**settings))
+        run = wandb.init(**identity, mode="offline", settings=wandb.Settings(**settings))
     if not run.offline and run.url:
         log.info("W&B: %s", run.url)
-    if config.tracking.log_code:
+    if options.log_code:
         run.log_code(".", include_fn=lambda path, root: _is_code(Path(path).relative_to(root), folder))
     exit_code = 1
     try:
         yield
-        run.summary.update(state["metrics"])
+        run.summary.update(record.state["metrics"])
         exit_code = 0
     except Interrupted:
         run.mark_preempting()

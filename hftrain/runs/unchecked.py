@@ -18,7 +18,7 @@ _TORCH_FILES = ("*optim*", "*model*", "scheduler.pt", "scaler.pt", "rng_state*",
 
 
 def why_plain_is_broken(checkpoint: Path) -> str | None:
-    """A plain Trainer writes no seal, so look for each part."""
+    """A plain Trainer writes no manifest, so look for each part."""
     for part, patterns in _PARTS.items():
         if not any(any(checkpoint.glob(pattern)) for pattern in patterns):
             return f"{part} is missing"
@@ -29,7 +29,7 @@ def why_plain_is_broken(checkpoint: Path) -> str | None:
 
 
 def is_readable(path: Path) -> bool:
-    """torch.save writes a zip file, which has checksums of its own. Safetensors has none for its numbers."""
+    """Whether a file is valid in its format. torch.save's zip files have checksums; safetensors' numbers have none."""
     with path.open("rb") as file:
         try:
             if path.name == "trainer_state.json":
@@ -51,11 +51,11 @@ def is_readable(path: Path) -> bool:
 
 
 def _torch_can_open(path: Path) -> bool:
-    """Its reader minds some fields of a zip file that Python's ignores."""
+    """torch's zip reader checks some fields that Python's ignores."""
     import torch
 
     try:
         torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-    except Exception as error:  # Any other is about the objects inside, which their checksums have vouched for.
+    except Exception as error:  # Other errors are about the objects inside, whose checksums were right.
         return "PytorchStreamReader" not in str(error)
     return True

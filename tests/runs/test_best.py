@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from hftrain.runs import checkpoints
-from hftrain.runs.best import changes_scores
+from hftrain.runs.basis import changes_scores
 from hftrain.runs.folder import read_state
-from hftrain.runs.held_out import judge_files
+from hftrain.runs.format_1.held_out import judge_files
 from hftrain.runs.listing import list_runs
 from hftrain.runs.resume import Start
 from tests import tiny

@@ -153,8 +153,8 @@ def test_optimizer_state_is_never_dropped_silently(tmp_path):
     for rank in (0, 1):
         (tmp_path / f"rng_state_{rank}.pth").touch()
         (tmp_path / f"global_step2/zero_pp_rank_{rank}_mp_rank_00_model_states.pt").touch()
-    same = {"engine": "deepspeed", "world_size": 2, "zero3": True}
+    same = checkpoints.Devices("deepspeed", world_size=2, zero3=True)
     check_devices(tmp_path, same)
     for change in ({"world_size": 4}, {"zero3": False}, {"engine": "ddp", "zero3": False}):
         with pytest.raises(UserError, match=r"ZeRO-3 on 2 processes.*resume_mode=weights"):
-            check_devices(tmp_path, same | change)
+            check_devices(tmp_path, same._replace(**change))

@@ -31,9 +31,8 @@ def test_any_flipped_bit_breaks_a_checkpoint(train, out):
         content = path.read_bytes()
         for _ in range(500 if path.name == checkpoints.MANIFEST else 5):
             flip(path, rng.randrange(8 * len(content)))
-            is_same = (
-                path.name == checkpoints.MANIFEST and checkpoints.read_manifest(path.parent) == manifest
-            )  # As 1e-3 is 1E-3.
+            # A flip may leave the manifest's meaning as it was: 1e-3 is 1E-3.
+            is_same = path.name == checkpoints.MANIFEST and checkpoints.read_manifest(path.parent) == manifest
             assert is_same or checkpoints.why_broken(out / "checkpoint-2"), path
             path.write_bytes(content)
     assert checkpoints.newest_whole(out).name == "checkpoint-2"

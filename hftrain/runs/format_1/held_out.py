@@ -2,28 +2,32 @@
 
 import filecmp
 import glob
+import hashlib
 import math
 from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch
 
 from hftrain.console import log
 from hftrain.runs import ranks
 from hftrain.runs.folder import is_run, read_state
+from hftrain.runs.quality import watched_metric
 from hftrain.runs.resume import HeldOut, Start
+from hftrain.runs.stored import RunJson
 from hftrain.traits import traits_of
 
 
 def judge_files(start: Start, summary: dict[str, Any], has_patience: bool) -> HeldOut:
-    """By their names and times. Call it before this start's summary replaces the one in run.json."""
-    if not (start.checkpoint and start.needs_training and (start.manifest.get("best") or has_patience)):
+    """Judge the held-out files by their names and times. Call it before this start's summary replaces the one in run.json."""
+    is_format_1 = "settings" in start.manifest and "basis" not in start.manifest
+    scores_matter = start.needs_training and (start.manifest.get("best") or has_patience)
+    if not (start.checkpoint and is_format_1 and scores_matter):
         return "same"
-    if "basis" in start.manifest or "settings" not in start.manifest:
-        return "same"
-    state = read_state(start.checkpoint.parent) if is_run(start.checkpoint.parent) else {}
+    state = read_state(start.checkpoint.parent) if is_run(start.checkpoint.parent) else RunJson()
     if state.get("scores_since") == start.step:  # An earlier start found a change, and ended before it had saved.
         return "changed"
     old, new = _paths(state.get("data", {}), "eval_sources"), _paths(summary, "eval_sources")
@@ -42,11 +46,15 @@ def judge_files(start: Start, summary: dict[str, Any], has_patience: bool) -> He
     return "newer" if read_at and written_at > read_at >= _last_written(training) else "unknown"
 
 
-def turns_out_changed(start: Start, trainer: Any) -> bool:
+def has_changed(start: Start, trainer: Any, eval_sets: list[Any]) -> bool:
     """Settle what the files left open. Every rank calls it, once the checkpoint is loaded."""
-    if start.held_out not in ("newer", "unknown") or not start.checkpoint:
-        return False
-    # Callbacks put a moving average or a moved reference in place, and they are off while scoring.
+    best: Any = start.manifest.get("best")  # In format 1 it also has a `basis`.
+    sample = _sample_digest(eval_sets, trainer.args.greater_is_better)
+    if best and (best["metric"], best.get("basis", sample)) != (watched_metric(trainer.args), sample):
+        return True
+    if start.held_out in ("same", "changed") or not start.checkpoint:
+        return start.held_out == "changed"
+    # Callbacks put a moving average or a synced reference model in place, and `_score_silently` turns them off.
     plain = not ((start.checkpoint / "ema").exists() or getattr(trainer.args, "sync_ref_model", False))
     rows = [row for row in trainer.state.log_history if row["step"] == start.step]
     logged = {name: value for row in rows for name, value in row.items() if fnmatchcase(name, "eval_*loss")}
@@ -65,6 +73,16 @@ def turns_out_changed(start: Start, trainer: Any) -> bool:
         start.checkpoint,
     )
     return False
+
+
+def _sample_digest(eval_sets: list[Any], greater_is_better: bool | None) -> str:
+    """Format 1 knew the held-out data only by its size and its first examples."""
+    samples = [
+        (len(part), part.data.slice(0, 32).to_pydict().get("input_ids"))
+        for part in eval_sets
+        if isinstance(part, datasets.Dataset)
+    ]
+    return hashlib.sha256(repr([greater_is_better, samples]).encode()).hexdigest()[:16]
 
 
 def _score_silently(trainer: Any) -> dict[str, float]:
