@@ -49,7 +49,7 @@ def delete_checkpoints(result: RunResult) -> None:
     """Free disk space. The newest checkpoint stays, so that the run can go on, and so do the best and the exported."""
     state = read_state(result.output_dir)
     newest = newest_whole(result.output_dir)
-    kept = {newest and newest.name, state.get("final_checkpoint"), (state.get("best") or {}).get("checkpoint")}
+    kept = {newest and newest.name, state.get("final_checkpoint"), (best := state.get("best")) and best["checkpoint"]}
     every = result.config.get("checkpoints", {}).get("keep_every")
     for checkpoint in list_checkpoints(result.output_dir):
         for_good = every and step_of(checkpoint) % every == 0

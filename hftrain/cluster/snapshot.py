@@ -16,7 +16,7 @@ MAX_FILE_BYTES = 2**20  # A larger file inside a user's package is data or weigh
 
 
 def take_snapshot(config: Config, folder: Path) -> None:
-    """Write `folder/code`, for the front of PYTHONPATH, and `folder/config.yaml`, whose secrets a `Handover` fills in."""
+    """Write `folder/code`, for the front of PYTHONPATH, and `folder/config.yaml`, without its secrets."""
     code, values = folder / "code", config.to_dict()
     _copy(PACKAGE_DIR, code / "hftrain")
     for bundled in (CONFIG_DIR, ACCELERATE_CONFIG_DIR):  # Inside the package, as in a wheel.

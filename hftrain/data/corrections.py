@@ -15,6 +15,7 @@ from hftrain.rows.reasons import count_lines
 from hftrain.runs.changes import CONTENT, check_settings
 from hftrain.runs.checkpoints import list_checkpoints, read_manifest
 from hftrain.runs.folder import is_run, read_state
+from hftrain.runs.stored import RunJson
 
 _EARLIER = "An earlier release of hftrain started the run in {folder}, and this one reads data more exactly."
 _MORE = "docs/upgrading.md lists the corrections, with the settings that undo them."
@@ -71,7 +72,7 @@ def check_reading(config: Config, data: PreparedData) -> None:
     )
 
 
-def _saved_state(config: Config) -> dict[str, Any]:
+def _saved_state(config: Config) -> RunJson:
     """run.json, if the run has saved work. A damaged one is reported when the run is opened."""
     with contextlib.suppress(UserError):
         if is_run(config.output_dir) and (state := read_state(config.output_dir)).get("checkpoint_step"):

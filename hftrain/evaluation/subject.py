@@ -57,7 +57,7 @@ def find_subject(name: str, overrides: Sequence[str]) -> Subject:
 def _from_run(run: Path, weights: Path | None, overrides: Sequence[str]) -> Subject:
     state = read_state(run)
     config = load_config([str(run / CONFIG), *overrides], folder=lambda *_: str(run))  # The run may have moved.
-    ended_with = run / state["final_checkpoint"] if state.get("final_checkpoint") else None
+    ended_with = run / name if (name := state.get("final_checkpoint")) else None
     result = run / "final" if ended_with and (run / "final").is_dir() else ended_with
     if not (weights := weights or result):
         if not (weights := newest_whole(run)):

@@ -21,6 +21,7 @@ from hftrain.publish.privacy import is_hub_id, public_name
 from hftrain.publish.results import as_text, evaluation_results, table, training_results
 from hftrain.publish.usage import name_line, snippet
 from hftrain.runs.folder import CONFIG, read_state
+from hftrain.runs.stored import RunJson
 
 _TASKS = {"causal_lm": "text-generation", "sequence_classification": "text-classification", "masked_lm": "fill-mask"}
 _LICENSE_KEYS = ("license", "license_name", "license_link")
@@ -161,7 +162,7 @@ def _base_license(config: Config) -> dict[str, Any]:
     return license
 
 
-def _facts(state: dict[str, Any], config: Config, step: int | None) -> list[list[Any]]:
+def _facts(state: RunJson, config: Config, step: int | None) -> list[list[Any]]:
     data = state.get("data") or {}
     versions = state.get("versions") or {
         "hftrain": hftrain.__version__,

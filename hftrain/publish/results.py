@@ -10,6 +10,7 @@ from hftrain.reports.before_after import Scores, curve, evaluated_scores, logged
 from hftrain.reports.chart import line_chart
 from hftrain.runs.folder import is_run, read_metrics, read_state
 from hftrain.runs.quality import EVALUATION
+from hftrain.runs.stored import RunJson
 
 MAX_SAMPLES = 5
 
@@ -25,7 +26,7 @@ def as_text(value: object) -> str:
 def training_results(folder: Path, run_dir: Path, step: int | None) -> str:
     """From metrics.jsonl, for the weights of `step`. Writes loss.svg into the folder."""
     rows = read_metrics(run_dir)
-    before, after = logged_scores(rows, step, read_state(run_dir) if is_run(run_dir) else {})
+    before, after = logged_scores(rows, step, read_state(run_dir) if is_run(run_dir) else RunJson())
     curves = {"training": curve(rows, "loss"), "held-out": curve(rows, "eval_loss")}
     if any(curves.values()):
         exported = [step] if step is not None and step < rows[-1]["step"] else []

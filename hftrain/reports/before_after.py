@@ -3,6 +3,7 @@
 from typing import Any
 
 from hftrain.runs.quality import quality_scores
+from hftrain.runs.stored import RunJson
 
 Scores = dict[str, float]
 
@@ -12,7 +13,7 @@ def evaluated_scores(evaluation: dict[str, Any]) -> tuple[Scores, Scores]:
     return quality_scores(evaluation.get("base") or {}), quality_scores(evaluation)
 
 
-def logged_scores(rows: list[dict[str, Any]], step: int | None, state: dict[str, Any]) -> tuple[Scores, Scores]:
+def logged_scores(rows: list[dict[str, Any]], step: int | None, state: RunJson) -> tuple[Scores, Scores]:
     """Those of step 0 and of `step`, from metrics.jsonl. Step 0 is left out if the evaluation changed in between."""
 
     def logged_at(step: int | None) -> Scores:

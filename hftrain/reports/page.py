@@ -17,6 +17,7 @@ from hftrain.rows.reasons import count_lines
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
 from hftrain.runs.quality import EVALUATION, quality_scores
 from hftrain.runs.secrets import redact
+from hftrain.runs.stored import RunJson
 
 _TRAINING_CURVES = {
     "loss": "Training loss",
@@ -36,7 +37,7 @@ class RunView:
     """What the page shows of one run: run.json, config.yaml, metrics.jsonl and evaluation.json."""
 
     name: str
-    state: dict[str, Any]
+    state: RunJson
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
     evaluation: dict[str, Any]

@@ -16,7 +16,7 @@ _LOADED_IF_THERE = (*WEIGHTS, "*.index.json", "*/adapter_model.*")
 
 
 def record_of_weights(model: Path) -> RunJson:
-    """What run.json keeps of final/. Only the weights are checked, because a model's card and settings are the user's to edit."""
+    """What run.json keeps of final/: only the weights, because the card and the settings are the user's to edit."""
     paths = _weight_files(model)
     return {
         "final_checksums": {path.name: checksums.of_file(path) for path in paths},

@@ -38,7 +38,7 @@ def list_runs(root: Path, metric: str | None = None) -> list[dict[str, Any]]:
         for key in dict.fromkeys(key for config in configs for key in config)
         if not key.startswith(_NOT_COMPARED) and any(config.get(key) != configs[0].get(key) for config in configs)
     ]
-    entries = []
+    entries: list[dict[str, Any]] = []
     for folder, state, config, rows in runs:
         scored = [row for row in rows if isinstance(row.get(metric), int | float) and row["step"]]
         if metric.startswith("eval_"):

@@ -24,10 +24,10 @@ HeldOut = Literal["same", "changed", "newer", "unknown"]
 
 @dataclass(frozen=True)
 class StartRequest:
-    """The settings that decide where a start begins. `resume` and the next two are the config's keys."""
+    """The settings that decide where a start begins."""
 
     folder: Path
-    resume: str
+    may_resume: bool
     resume_from: str | None
     resume_mode: str
     length: dict[str, Any]
@@ -42,9 +42,12 @@ class StartRequest:
     @classmethod
     def of(cls, config: Config, data_fingerprint: str, devices: checkpoints.Devices) -> "StartRequest":
         return cls(
-            *(Path(config.output_dir), config.resume, config.resume_from, config.resume_mode),
+            folder=Path(config.output_dir),
+            may_resume=config.resume != "never",
+            resume_from=config.resume_from,
+            resume_mode=config.resume_mode,
             length={name: config.args.get(name) for name in LENGTH_ARGS},
-            exports=request.exports,
+            exports=config.save_final_model,
             exports_best=bool(config.args.get("load_best_model_at_end")),
             trains_adapter=config.peft.name != "none",
             model_name=None if config.model.target else config.model.name,
@@ -84,7 +87,7 @@ def plan_start(request: StartRequest) -> Start:
     folder = request.folder
     state = read_state(folder) if is_run(folder) else RunJson()
     found = checkpoints.list_checkpoints(folder)
-    if request.resume == "never" and (found or read_metrics(folder) or (folder / "final").exists()):
+    if not request.may_resume and (found or read_metrics(folder) or (folder / "final").exists()):
         raise UserError(
             f"{folder} already holds a run, and resume=never. Choose a new output_dir, or continue it with resume=auto."
         )

@@ -65,7 +65,7 @@ def _wandb_run(options: TrackingConfig, about: dict[str, Any], record: RunState)
     import wandb
 
     folder = record.folder.absolute()
-    identity = {
+    arguments: dict[str, Any] = {
         "id": record.state["run_id"],
         "resume": "allow",
         "dir": folder,
@@ -79,14 +79,14 @@ def _wandb_run(options: TrackingConfig, about: dict[str, Any], record: RunState)
     settings: dict[str, Any] = {"console": "off", "x_disable_meta": True, "save_code": False}
     timeout = float(os.environ.get("WANDB_INIT_TIMEOUT", WANDB_TIMEOUT_SECONDS))
     try:
-        run = wandb.init(**identity, settings=wandb.Settings(**settings, init_timeout=timeout, login_timeout=timeout))
+        run = wandb.init(**arguments, settings=wandb.Settings(**settings, init_timeout=timeout, login_timeout=timeout))
     except (wandb.errors.Error, OSError) as error:
         log.warning(
             "W&B cannot be reached, so this start is logged offline (%s). Upload it later with: wandb sync %s",
             *(redact(str(error).partition("\n")[0]), folder / "wandb" / "offline-run-*"),
         )
         wandb.teardown()
-        run = wandb.init(**identity, mode="offline", settings=wandb.Settings(**settings))
+        run = wandb.init(**arguments, mode="offline", settings=wandb.Settings(**settings))
     if not run.offline and run.url:
         log.info("W&B: %s", run.url)
     if options.log_code:

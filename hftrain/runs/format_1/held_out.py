@@ -22,7 +22,7 @@ from hftrain.traits import traits_of
 
 
 def judge_files(start: Start, summary: dict[str, Any], has_patience: bool) -> HeldOut:
-    """Judge the held-out files by their names and times. Call it before this start's summary replaces the one in run.json."""
+    """Judge the held-out files by their names and times, while run.json still holds the last start's summary."""
     is_format_1 = "settings" in start.manifest and "basis" not in start.manifest
     scores_matter = start.needs_training and (start.manifest.get("best") or has_patience)
     if not (start.checkpoint and is_format_1 and scores_matter):
