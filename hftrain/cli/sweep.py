@@ -109,7 +109,8 @@ class _Trials:
         chosen = [word.lstrip("+") for word in HydraConfig.get().overrides.task]
         swept = [word for word in chosen if word.lstrip("~").partition("=")[0] not in self.fixed]
         default_root = str(self.fixed.get("hydra.sweep.dir", DEFAULT_FOLDER))
-        Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)  # It may hold secrets.
+        # This file may hold secrets, and a kill would leave it in the scratch folder.
+        Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)
         config = from_composed(composed, chosen, partial(_trial_folder, swept=swept, default_root=default_root))
         refuse_removed_secrets(config.to_dict())
         self.root = Path(config.output_dir).parent

@@ -47,7 +47,17 @@ def list_checkpoints(folder: str | Path) -> list[Path]:
 
 
 def newest_whole(folder: str | Path) -> Path | None:
-    return next((path for path in reversed(list_checkpoints(folder)) if not why_broken(path)), None)
+    return newest_whole_and_broken(folder)[0]
+
+
+def newest_whole_and_broken(folder: str | Path) -> tuple[Path | None, dict[Path, str]]:
+    """The newest whole checkpoint, and what is wrong with each newer one."""
+    broken: dict[Path, str] = {}
+    for path in reversed(list_checkpoints(folder)):
+        if not (problem := why_broken(path)):
+            return path, broken
+        broken[path] = problem
+    return None, broken
 
 
 def has_weights(folder: Path) -> bool:

@@ -20,7 +20,7 @@ def why_no_room(error: BaseException | None) -> str | None:
         chain.append(error)
         error = error.__cause__ or error.__context__
     for link in chain:
-        for number in _NO_ROOM:  # Libraries written in Rust or C++ give only the system's words.
+        for number in _NO_ROOM:  # Libraries written in Rust or C++ give only the error's text.
             if getattr(link, "errno", None) == number or os.strerror(number) in str(link):
                 return os.strerror(number)
     if any(

@@ -11,7 +11,6 @@ from transformers import TrainerCallback
 from hftrain.console import log
 from hftrain.runs import checkpoints, checksums
 from hftrain.runs.folder import METRICS, read_metrics, write_text
-from hftrain.runs.quality import is_comparable
 from hftrain.runs.stored import Manifest
 
 EARLIER = "earlier_"
@@ -94,7 +93,7 @@ def summarize(rows: list[dict[str, Any]], final_step: int, scores_since: int = 0
     metrics: dict[str, float] = {}
     loss_sum, logged_step = 0.0, 0
     for row in rows:
-        is_current = row["step"] <= final_step and is_comparable(row["step"], scores_since)
+        is_current = row["step"] <= final_step and (not scores_since or row["step"] > scores_since)
         for name, value in row.items():
             if isinstance(value, int | float) and (is_current or not name.startswith("eval_")):
                 metrics[name] = value

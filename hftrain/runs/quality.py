@@ -11,11 +11,6 @@ def watched_metric(args: Any) -> str:
     return f"eval_{(args.metric_for_best_model or 'loss').removeprefix('eval_')}"
 
 
-def is_comparable(step: int, scores_since: int) -> bool:
-    """`scores_since` is the last step before the evaluation changed, or 0 if it never has."""
-    return not scores_since or step > scores_since
-
-
 def quality_scores(values: dict[str, Any]) -> dict[str, float]:
     return {
         name: value

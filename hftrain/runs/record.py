@@ -182,15 +182,13 @@ def _git(*arguments: str) -> str | None:
     return done.stdout.strip()
 
 
-class _RedactingFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return redact(super().format(record))
-
-
 class _LogFile(logging.FileHandler):
-    """Notes a full disk once. Logging would print a traceback for each line that it cannot write."""
+    """Writes no secret. It notes a full disk once, where logging would print a traceback for each line."""
 
     refused: str | None = None
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
 
     def handleError(self, record: logging.LogRecord) -> None:
         if reason := disk.why_no_room(sys.exception()):
@@ -203,7 +201,7 @@ class _LogFile(logging.FileHandler):
 def logging_to(folder: Path) -> Iterator[None]:
     """Copy hftrain's messages and the libraries' warnings into train.log."""
     handler = _LogFile(folder / files.LOG, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(_RedactingFormatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     loggers = [log, logging.getLogger("py.warnings"), logging.getLogger("transformers")]
     for logger in loggers:
         logger.addHandler(handler)

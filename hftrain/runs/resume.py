@@ -111,7 +111,7 @@ def plan_start(request: StartRequest) -> Start:
 
 def _plan_training(request: StartRequest, state: RunJson) -> Start:
     folder = request.folder
-    whole, newer = _newest_whole(folder)
+    whole, newer = checkpoints.newest_whole_and_broken(folder)
     # A half-written checkpoint that run.json never recorded is safe to skip. Any other broken one is lost work.
     recorded = state.get("checkpoint_step", 0)
     unfinished = [path for path in newer if checkpoints.step_of(path) > recorded and not checkpoints.has_manifest(path)]
@@ -154,16 +154,6 @@ def _plan_training(request: StartRequest, state: RunJson) -> Start:
     if not state:
         _adopt_plain_checkpoints(folder)
     return start
-
-
-def _newest_whole(folder: Path) -> tuple[Path | None, dict[Path, str]]:
-    """The newest whole checkpoint, and what is wrong with each newer one."""
-    broken: dict[Path, str] = {}
-    for path in reversed(checkpoints.list_checkpoints(folder)):
-        if not (problem := checkpoints.why_broken(path)):
-            return path, broken
-        broken[path] = problem
-    return None, broken
 
 
 def _new_id() -> str:
@@ -236,7 +226,7 @@ def _find_checkpoint(name: str) -> Path:
     if not path.is_dir():
         raise UserError(f"resume_from={name} does not exist or is no folder. Give a run folder or a checkpoint in one.")
     if checkpoints.list_checkpoints(path):
-        whole, newer = _newest_whole(path)
+        whole, newer = checkpoints.newest_whole_and_broken(path)
         for skipped, reason in newer.items():
             log.warning("Skipping %s: %s.", skipped, reason)
         if whole:

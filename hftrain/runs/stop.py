@@ -21,7 +21,7 @@ _HAS_LAUNCHER = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEN
 
 
 class StopNow(BaseException):
-    """Raised by the signal handler. It is no Exception, so that no library's retry loop swallows it."""
+    """Raised by the signal handler. It is not an Exception, so that no library's retry loop swallows it."""
 
 
 class Stop:
@@ -29,7 +29,7 @@ class Stop:
         self.started = time.monotonic()
         self.reason: str | None = None
         self.at_once = True
-        self.cut_work_short = False
+        self.cut_work_short = False  # Whether the handler has raised StopNow.
         self._asked_at = 0.0
         self._pid = os.getpid()
 
