@@ -40,7 +40,7 @@ def with_hftrain(model: str, path: str) -> Callable[[], object]:
     from hftrain.data.tokenizer import load_tokenizer
 
     config = Config.model_validate({"model": {"name": model}, "data": {"train": path}})
-    tokenizer = load_tokenizer(config)
+    tokenizer = load_tokenizer(config.model)
     return lambda: prepare_data(config, tokenizer, 1024).train
 
 

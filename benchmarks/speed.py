@@ -77,7 +77,7 @@ def compare(
     options: argparse.Namespace, data: Path, tuning: str, peers: list[str] | None, rate: float, scratch: Path
 ) -> list[dict[str, Any]]:
     config = load_config([f"model.name={options.model}", f"data.train={data}"])
-    train = prepare_data(config, load_tokenizer(config), None).train
+    train = prepare_data(config, load_tokenizer(config.model, config.tokenizer, needs_template=True), None).train
     examples = [train[index % len(train)] for index in range(options.batch * options.steps)]
     (scratch / "examples.json").write_text(json.dumps(examples))
     job = {"model": options.model, "data": str(data), "tuning": tuning, "batch": options.batch, "steps": options.steps}

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,10 @@ from transformers.trainer_utils import IntervalStrategy, SaveStrategy
 from hftrain.batching.estimate import estimate_memory
 from hftrain.batching.memory import free_memory
 from hftrain.batching.trainer import StepTrainer
-from hftrain.build import Job, build_trainer, model_config_for
+from hftrain.build import Job, build_trainer
 from hftrain.console import is_main_process, log
 from hftrain.errors import HftrainError
-from hftrain.models.load import auto_class
-from hftrain.models.trainable import add_adapter, weight_dtype
+from hftrain.models.trainable import add_adapter
 from hftrain.result import RunResult
 from hftrain.summary import describe, parameter_counts, total_steps
 
@@ -40,7 +40,7 @@ def dry_run(job: Job) -> RunResult:
             metrics["tokens"] = round(summary["tokens"] * examples / summary["examples"])
             log.info("Tokens     %s over the whole run", f"{metrics['tokens']:,}")
 
-        need = estimate_memory(model, config, args, job.data.train, weight_dtype(config, args).itemsize)
+        need = estimate_memory(model, config, args, job.data.train, job.model.dtype(args).itemsize)
         in_use = psutil.Process().memory_info().rss if args.device.type == "cpu" else 0
         available = free_memory(args.device) + in_use
         metrics |= {"memory_bytes": need.total + in_use, "checkpoint_bytes": need.checkpoint}
@@ -109,14 +109,10 @@ class _ProfileLastStep(TrainerCallback):
 
 
 def _model_without_weights(job: Job) -> Any:
-    config = job.config
+    plan = replace(job.model, new_token_ids=())
+    options = {"dtype": plan.dtype(job.args), "trust_remote_code": plan.settings.trust_remote_code}
     with torch.device("meta"):
-        model = auto_class(config.method.model).from_config(
-            model_config_for(job),
-            dtype=weight_dtype(config, job.args),
-            trust_remote_code=config.model.trust_remote_code,
-        )
-        return add_adapter(model, config, [])
+        return add_adapter(plan.kind.model_class.from_config(plan.model_config(), **options), plan)
 
 
 def _free_disk(folder: Path) -> int:

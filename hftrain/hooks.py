@@ -1,6 +1,5 @@
 """Functions that run once after export and push: how they are found, and the ones that ship with hftrain."""
 
-import inspect
 import json
 import os
 import shlex
@@ -10,8 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from hftrain.config.schema import Config
-from hftrain.config.targets import accepts, bind
+from hftrain.config.calling import UserFunction
+from hftrain.config.section import Target
 from hftrain.console import log
 from hftrain.errors import HftrainError, UserError
 from hftrain.publish import harness
@@ -20,14 +19,14 @@ from hftrain.runs.checkpoints import list_checkpoints, newest_whole, read_manife
 from hftrain.runs.folder import read_state
 
 
-def resolve_hooks(config: Config) -> dict[str, Callable[[RunResult], Any]]:
+def resolve_hooks(entries: dict[str, Target], exports_generator: bool) -> dict[str, Callable[[RunResult], Any]]:
     """Import each hook and check its arguments, so that a mistake shows before training and not after."""
     hooks: dict[str, Callable[[RunResult], Any]] = {}
-    for name, entry in config.hooks.items():
-        function = bind(entry, f"hooks.{name}")
-        _check_arguments(function, f"hooks.{name}")
-        if getattr(function, "func", None) is lm_eval:
-            if config.method.model != "causal_lm" or not config.save_final_model:
+    for name, entry in entries.items():
+        function = UserFunction.of(entry, f"hooks.{name}")
+        function.check(["result"])
+        if function.target is lm_eval:
+            if not exports_generator:
                 raise UserError(f"hooks.{name} scores final/, so it needs a causal model and save_final_model=true.")
             harness.check_options(entry.options, f"hooks.{name}")
         hooks[name] = partial(_call, name, function)
@@ -64,24 +63,13 @@ def lm_eval(result: RunResult, tasks: str | list[str], include_path: str | None 
     harness.score(result, tasks, include_path, options)
 
 
-def _call(name: str, function: Callable[..., Any], result: RunResult) -> None:
+def _call(name: str, function: UserFunction, result: RunResult) -> None:
     log.info("Running the hook '%s'", name)
     try:
-        function(result=result) if accepts(function, "result") else function()
+        function(result=result)
     except Exception:
         log.error("The hook '%s' failed. The model is saved, and the same command runs only the hooks still due.", name)
         raise
-
-
-def _check_arguments(function: Callable[..., Any], key: str) -> None:
-    try:
-        parameters = inspect.signature(function).parameters.values()
-    except ValueError:  # Some built-in functions have no signature.
-        return
-    for parameter in parameters:
-        optional = parameter.default is not parameter.empty or parameter.kind.name.startswith("VAR_")
-        if not optional and parameter.name != "result":
-            raise UserError(f"{key}.{parameter.name} is required. Only a parameter named 'result' is filled in.")
 
 
 def _run(command: str | list[str], variables: dict[str, str]) -> None:

@@ -134,6 +134,8 @@ class Record:
     """The config names the text and no label, so a label is not the text's answer."""
     input_ids: list[int] | None = None
     labels: list[int] | None = None
+    values: dict[str, Any] = field(default_factory=dict)
+    """The method's own columns, by their names in `method.columns`, each as its declared type."""
     columns: dict[str, Any] = field(default_factory=dict)
     """The whole row as it was read. A column that an encoder reads here counts as used."""
     parts: dict[str, str] = field(default_factory=dict)
@@ -196,4 +198,4 @@ class Record:
     def characters(self) -> int:
         """A rough size, by which batches are bounded."""
         turns = (self.messages or []) + (self.chosen or []) + (self.rejected or [])
-        return len(self.text or self.input_ids or "") + sum(len(turn["content"]) for turn in turns)
+        return len(self.text or self.input_ids or str(self.values or "")) + sum(len(turn["content"]) for turn in turns)

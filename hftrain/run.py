@@ -10,7 +10,9 @@ from hftrain.console import is_main_process, log
 from hftrain.data.corrections import check_reading, explaining_refusals
 from hftrain.dry_run import debug_run, dry_run
 from hftrain.hooks import resolve_hooks
-from hftrain.publish.final import export_final, loading_hint
+from hftrain.models.kinds import kind_of
+from hftrain.publish.card import loading_hint
+from hftrain.publish.exporter import export_model
 from hftrain.publish.upload import check_write_access, push_final
 from hftrain.result import RunResult
 from hftrain.runs.lifecycle import Run, open_run
@@ -19,7 +21,7 @@ from hftrain.summary import describe
 
 def run(config: Config) -> RunResult:
     # Everything that can be wrong with the config or the data fails here, before the weights are loaded.
-    hooks = resolve_hooks(config)
+    hooks = resolve_hooks(config.hooks, config.save_final_model and kind_of(config.method.model).generates)
     if config.hub.repo and not (config.dry_run or config.debug):
         check_write_access(config.hub)
     with explaining_refusals(config):
@@ -39,8 +41,9 @@ def run(config: Config) -> RunResult:
         gc.collect()  # The export is reloaded to check it, so the trained model must be gone first.
 
         if config.save_final_model:
-            current.once("export", lambda: export_final(current.final_checkpoint, result.output_dir, config))
-            result.model_dir = result.output_dir / "final"
+            final = result.output_dir / "final"
+            current.once("export", lambda: export_model(current.final_checkpoint, final, config, result.output_dir))
+            result.model_dir = final
         if config.hub.repo:
             result.hub_url = current.once(f"push:{config.hub.repo}", lambda: push_final(result.output_dir, config.hub))
         for name, hook in hooks.items():

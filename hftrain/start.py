@@ -15,7 +15,7 @@ def start(config: Config) -> RunResult:
     with stop_signals(), disk.explained():
         if not config.dataset:
             with explaining_refusals(config):
-                check_first_rows(config.data, purpose_of(config))
+                check_first_rows(config.data, purpose_of(config.method))
 
         from hftrain.run import run
 

@@ -3,6 +3,8 @@
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
 from hftrain.config.schema import Config
+from hftrain.config.section import Target
+from hftrain.config.targets import locate
 
 
 class Traits:
@@ -12,12 +14,15 @@ class Traits:
     """An example's loss depends on the others in its pass, so the batch size is part of a score."""
     evaluation_repeats: ClassVar[bool] = False
     """Evaluation draws no random numbers, so the same weights and data always get the same scores."""
-    unbuilt_options: ClassVar[tuple[str, ...]] = ()
-    """Keys under `trainer` whose `_target_` entries the Trainer binds itself. The others are built for it."""
 
 
-def traits_of(trainer_class: Any) -> type[Traits]:
-    return trainer_class if isinstance(trainer_class, type) and issubclass(trainer_class, Traits) else Traits
+def trainer_class(entry: Target) -> Any:
+    """What `trainer._target_` names. It may also be a function that returns a Trainer."""
+    return locate(entry.target, "trainer._target_")
+
+
+def traits_of(cls: Any) -> type[Traits]:
+    return cls if isinstance(cls, type) and issubclass(cls, Traits) else Traits
 
 
 @runtime_checkable
@@ -25,12 +30,6 @@ class ChecksConfig(Protocol):
     @classmethod
     def check_config(cls, config: Config) -> None:
         """Raise UserError for settings that cannot work. It runs before any weights are loaded."""
-
-
-@runtime_checkable
-class HasExampleLosses(Protocol):
-    def example_losses(self, dataset: Any) -> list[tuple[float, int]]:
-        """Each example's summed loss and what it is divided by, on every rank. `evaluate` shows the worst."""
 
 
 class KeepsRunningSums:

@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import peft
 import torch
 from transformers import TrainerCallback
 
-from hftrain.config.schema import Config
+from hftrain.config.schema import Config, ModelConfig
 from hftrain.console import is_main_process, log
 from hftrain.devices.engine import engine_name, own_part, world_size
 from hftrain.devices.patches import fit_to_trl_head, keep_head_gathered
@@ -50,6 +50,8 @@ class TrlDefaults:
 class TrlMethod(Traits, KeepsRunningSums):
     """Comes before a TRL trainer in the bases."""
 
+    has_reference: ClassVar[bool] = True
+    """Its loss compares the model with the one that the run started from."""
     args: Any
     model: Any
     ref_model: Any
@@ -61,13 +63,10 @@ class TrlMethod(Traits, KeepsRunningSums):
     def check_config(cls, config: Config) -> None:
         for name in sorted(config.args.keys() & _REPLACED_ARGS.keys()):
             raise UserError(f"args.{name} is not supported; use {_REPLACED_ARGS[name]}.")
-        if (
-            config.peft.options.get("init_lora_weights", True) not in (True, "gaussian")
-            and config.method.name != "reward"
-        ):
+        if cls.has_reference and config.peft.options.get("init_lora_weights", True) not in (True, "gaussian"):
             raise UserError("peft.init_lora_weights would make the start differ from the reference model. Remove it.")
-        # TRL names its cache after weights that ZeRO-3 has emptied, and KTO's is written by one rank only.
-        unsafe = engine_name() == "deepspeed" or (config.method.name == "kto" and world_size() > 1)
+        # TRL names its cache after weights that ZeRO-3 has emptied, and has one rank write those of whole batches.
+        unsafe = engine_name() == "deepspeed" or (cls.loss_depends_on_batch and world_size() > 1)
         if config.args.get("precompute_ref_log_probs") and unsafe:
             raise UserError(
                 f"args.precompute_ref_log_probs is not safe for this method under {engine_name()}. Remove it."
@@ -113,7 +112,7 @@ class WithReference(TrlMethod):
     def __init__(self, *, run_config: Config, load_initial: Callable[[], Any], model: Any, **kwargs: Any) -> None:
         reference = None if isinstance(model, peft.PeftModel) else load_initial().requires_grad_(False)
         super().__init__(run_config=run_config, model=model, ref_model=reference, **kwargs)
-        set_reference_adapter(self.model, run_config)
+        set_reference_adapter(self.model, run_config.model)
         if self.args.sync_ref_model:
             self.add_callback(KeepReference(self.ref_model))
         if self.args.precompute_ref_log_probs and reference is not None and reference is self.ref_model:
@@ -122,7 +121,7 @@ class WithReference(TrlMethod):
 
     def _precompute_ref_logps(self, dataset: Any, *args: Any) -> Any:
         """TRL keeps these in a cache file, which it would trust unread."""
-        set_reference_adapter(self.model, self.run_config)  # TRL gets here before its constructor returns.
+        set_reference_adapter(self.model, self.run_config.model)  # TRL gets here before its constructor returns.
         name_cache, named = dataset._get_cache_file_path, []
 
         def without_damage(fingerprint: str) -> str:
@@ -150,14 +149,14 @@ def _matches_checksum(path: Path) -> bool:
         return False
 
 
-def set_reference_adapter(model: Any, config: Config) -> None:
+def set_reference_adapter(model: Any, start: ModelConfig) -> None:
     """TRL's reference is the adapter named "ref" or, without one, the base model."""
     if not isinstance(model, peft.PeftModel):
         return
     if "ref" in model.peft_config:
         model.delete_adapter("ref")
-    if adapter := config.model.name and weights_source(config.model.name, config.model.revision)[2]:
-        model.load_adapter(adapter, "ref", revision=config.model.revision)
+    if adapter := start.name and weights_source(start.name, start.revision)[2]:
+        model.load_adapter(adapter, "ref", revision=start.revision)
         for name, module in model.named_modules():  # TRL runs its reference in training mode.
             if name.endswith("lora_dropout.ref"):
                 module.p = 0.0

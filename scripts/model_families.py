@@ -44,8 +44,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import hftrain.run
 from hftrain.config.compose import load_config
-from hftrain.models.load import load_model_config
-from hftrain.publish.standalone import export_standalone
+from hftrain.models.load import check_model_fits
+from hftrain.publish.exporter import export_model
 from hftrain.runs.folder import read_metrics
 from tests import families, reference, tiny
 
@@ -83,7 +83,8 @@ def try_family(family: str, folder: Path) -> Outcome:
     tiny.write_jsonl(folder / "rows.jsonl", examples())
     try:
         if unbuilt and (base / "config.json").is_file():  # hftrain may still refuse it by its config.
-            load_model_config(load_config(overrides(folder, "none")))
+            config = load_config(overrides(folder, "none"))
+            check_model_fits(config.method, config.model)
         if unbuilt:
             return Outcome(family, "untried", unbuilt)
         full, lora = train_and_compare(folder, "none"), train_and_compare(folder, "lora")
@@ -121,7 +122,7 @@ def train_and_compare(folder: Path, tuning: str) -> str:
         for name, weight in plain.named_parameters():
             if "lora_B" in name:  # The only weights that a first step changes.
                 weight.data.zero_()
-        export_standalone(run / "final", folder / "merged", merge=True, dtype=None, trust_remote_code=False)
+        export_model(run / "final", folder / "merged", load_config([str(run / "config.yaml")]), run, merge=True)
     loss, norm = plain_step(plain)
     compare(f"{tuning}: the loss", logged["loss"], loss)
     compare(f"{tuning}: the gradient norm", logged["grad_norm"], norm, 1e-3)

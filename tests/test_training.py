@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import hftrain
-from hftrain.models.load import load_trained
 from hftrain.models.trainable import adapter_learning_rate
 from tests import reference, tiny
 from tests.processes import ROOT
+from tests.tiny import load_trained
 
 
 def logged(folder, key="loss"):

@@ -73,3 +73,11 @@ def chat_rows(count, seed=0):
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+def load_trained(folder, kind="causal_lm"):
+    from hftrain.config.schema import ModelConfig
+    from hftrain.models.kinds import kind_of
+    from hftrain.models.load import load_saved
+
+    return load_saved(folder, kind_of(kind), ModelConfig())

@@ -1,6 +1,8 @@
 # @package _global_
 method:
   name: classify
+  columns: labelled_texts
+  architectures: [ForSequenceClassification, SEQ_CLS]
   model: sequence_classification
   encoder: hftrain.methods.classify.ClassifyEncoder
   full_learning_rate: 5e-5

@@ -1,6 +1,7 @@
 # @package _global_
 method:
   name: contraclm
+  columns: texts
 trainer:
   _target_: hftrain.methods.contraclm.ContraClmTrainer
   token_weight: 1.0  # 0 turns the loss off.

@@ -1,7 +1,8 @@
 # @package _global_
 method:
   name: dpo
-  encoder: hftrain.methods.answers.PairEncoder
+  columns: preferences
+  encoder: hftrain.methods.answers.PairEncoder  # In hftrain/data/answers.py; see hftrain/moved.py.
   arguments: hftrain.methods.dpo.DpoArguments
   full_learning_rate: 1e-6
   adapter_learning_rate: 1e-5

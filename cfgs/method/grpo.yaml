@@ -1,6 +1,7 @@
 # @package _global_
 method:
   name: grpo
+  columns: prompts
   encoder: hftrain.methods.grpo.PromptEncoder
   arguments: hftrain.methods.grpo.GrpoArguments
   full_learning_rate: 1e-6

@@ -1,6 +1,7 @@
 # @package _global_
 method:
   name: kto
+  columns: verdicts
   encoder: hftrain.methods.kto.KtoEncoder
   arguments: hftrain.methods.kto.KtoArguments
   full_learning_rate: 1e-6

@@ -1,6 +1,8 @@
 # @package _global_
 method:
   name: mlm_u
+  columns: texts
+  architectures: [ForMaskedLM]
   model: masked_lm
   encoder: hftrain.methods.mlm_u.MlmEncoder
   full_learning_rate: 5e-5

@@ -1,6 +1,7 @@
 # @package _global_
 method:
   name: reward
+  columns: preferences
   model: sequence_classification
   encoder: hftrain.methods.reward.RewardEncoder
   arguments: hftrain.methods.reward.RewardArguments

@@ -1,6 +1,7 @@
 # @package _global_
 method:
   name: rlt
+  columns: answers
   encoder: hftrain.methods.rlt.RltEncoder
   arguments: hftrain.methods.rlt.RltArguments
   full_learning_rate: 1e-6

@@ -14,6 +14,7 @@ from hftrain.packed.gated import gated_layers
 from hftrain.packed.head import chunk_size
 from hftrain.packed.layouts import to_items
 from hftrain.packed.packing import Limits, pack
+from hftrain.traits import trainer_class, traits_of
 
 _CPU_HEAP_OVERHEAD = 1.5  # Freed temporaries leave holes between the activations.
 
@@ -56,7 +57,7 @@ def _activations(model: Any, config: Config, args: Any, train: Any, shards: int)
     budget = config.packing.token_budget or token_budget(model, args, shards)
     tokens = _most_tokens_at_once(config, args, train, budget)
     size = 2 if args.bf16 or args.fp16 else 4
-    lean = config.packing.enabled and config.method.name in ("sft", "dpo") and bool(gated_layers(model))
+    lean = config.packing.enabled and traits_of(trainer_class(config.trainer)).packs and bool(gated_layers(model))
     lean &= not (is_sharded() or args.activation_checkpointing)
     total = tokens * activation_bytes_per_token(model.config, size, args.activation_checkpointing, lean)
     total = int(total * _CPU_HEAP_OVERHEAD) if args.device.type == "cpu" else total
@@ -74,7 +75,7 @@ def _most_tokens_at_once(config: Config, args: Any, train: Any, budget: int) -> 
         steps = [[train[index] for index in indices] for indices in islice(plan, count)]
     else:
         steps = [list(islice(train, config.train_batch_size))]
-    if not isinstance(steps[0][0].get("labels"), list):
+    if not all(isinstance(steps[0][0].get(name), list) for name in ("input_ids", "labels")):
         return budget
     rows = [row for step in steps for row in pack(to_items(step), Limits(budget))]
     return max(row.input_ids.size + (row.trunk.input_ids.size if row.trunk else 0) for row in rows)

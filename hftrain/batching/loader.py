@@ -12,6 +12,7 @@ from transformers import TrainerCallback
 
 from hftrain.batching.plan import StepPlan
 from hftrain.console import log
+from hftrain.data.stream import Stream
 from hftrain.errors import UserError
 from hftrain.records import Example
 
@@ -46,7 +47,7 @@ class StreamLoader(TrainerCallback):
         self.dataset, self.batch_size = stream, batch_size
         self.examples_to_skip = 0
         # Only hftrain's streams have this. The state of a datasets.IterableDataset lacks its shuffle buffer.
-        self.content = getattr(stream, "content_fingerprint", None)
+        self.content = stream.content_fingerprint if isinstance(stream, Stream) else None
 
     def __iter__(self) -> Iterator[Step]:
         examples = islice(self.dataset, self.examples_to_skip, None)

@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from hftrain.data.mixing import Mixture
+
 
 def epoch_order(dataset: Any, epoch: int, seed: int, shuffle: bool) -> np.ndarray:
-    if hasattr(dataset, "epoch_indices"):
+    if isinstance(dataset, Mixture):
         return np.asarray(dataset.epoch_indices(epoch, seed, shuffle))
     return np.random.default_rng([seed, epoch]).permutation(len(dataset)) if shuffle else np.arange(len(dataset))
 

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from hftrain.batching.memory import token_budget
 from hftrain.batching.plan import StepPlan
 from hftrain.config.schema import Config
 from hftrain.console import log
+from hftrain.data.encoder import Encoder
 from hftrain.devices.engine import engine_name, is_sharded
 from hftrain.devices.patches import keep_freed_memory
 from hftrain.errors import UserError
@@ -33,6 +35,8 @@ class MicroBatch:
     inputs: dict[str, Any]
     size: int
     """Its number of examples; 0 for a filler."""
+    indices: Sequence[int] = ()
+    """Which of the step's examples they are."""
 
 
 class StepTrainer(Traits, Trainer):
@@ -43,12 +47,17 @@ class StepTrainer(Traits, Trainer):
     """
 
     control: Any
+    encoder: Encoder | None = None
+    """The method's. It is set once the Trainer is built, unless the examples come from `dataset._target_`."""
 
     def __init__(self, *, run_config: Config, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.run_config = run_config
         self.limits = Limits(0, run_config.args.get("per_device_train_batch_size"))
         self._tokens_since_log, self._seconds_since_log = 0, 0.0
+        self.example_losses: dict[str, list[tuple[float, int]]] = {}
+        """By source, each held-out example's summed loss and count, if the last evaluation's were noted."""
+        self._noted: np.ndarray | None = None
         self.add_callback(_PrepareOnTrainBegin(self))
 
     # What a method overrides.
@@ -59,13 +68,13 @@ class StepTrainer(Traits, Trainer):
 
     def split(self, examples: Sequence[Example]) -> list[list[Any]]:
         """The micro-batches of every rank. All ranks compute the same split, so they need not talk."""
-        lengths = [len(example["input_ids"]) if "input_ids" in example else 1 for example in examples]
+        lengths = [max(self._size(example), 1) for example in examples]
         return padded_groups(lengths, self.limits, self.args.world_size)
 
     def collate(self, examples: Sequence[Example], part: Any | None) -> Any:
         """The input of `summed_loss` for one part of `split`; for None, one whose loss and gradient are zero."""
         chosen = [examples[index] for index in part or [0]]
-        return MicroBatch(self._prepare_inputs(self.data_collator(chosen)), len(part or []))
+        return MicroBatch(self._prepare_inputs(self.data_collator(chosen)), len(part or []), part or [])
 
     def summed_loss(self, model: nn.Module, batch: Any) -> Tensor:
         outputs = model(**batch.inputs)
@@ -118,7 +127,7 @@ class StepTrainer(Traits, Trainer):
             torch.cuda.empty_cache()
             self.limits.tokens //= 2
             log.warning("Out of memory; repeating the step with %d tokens a pass.", self.limits.tokens)
-        tokens = sum(len(example["input_ids"]) for example in examples if "input_ids" in example)
+        tokens = sum(map(self._size, examples))
         self.state.num_input_tokens_seen += tokens
         self._tokens_since_log += tokens
         self._seconds_since_log += time.perf_counter() - started
@@ -137,7 +146,7 @@ class StepTrainer(Traits, Trainer):
         started = time.perf_counter()
         datasets = self.eval_dataset if eval_dataset is None else eval_dataset
         datasets = datasets if isinstance(datasets, dict) else {"": datasets}
-        totals = {name: self._total_loss(dataset) for name, dataset in datasets.items()}
+        totals = {name: self._total_loss(name, dataset) for name, dataset in datasets.items()}
         scores = {"loss": sum(loss for loss, _ in totals.values()) / max(sum(n for _, n in totals.values()), 1)}
         if len(totals) > 1:
             scores |= {f"{name}_loss": loss / max(count, 1) for name, (loss, count) in totals.items()}
@@ -152,6 +161,11 @@ class StepTrainer(Traits, Trainer):
         return {}
 
     # The rest.
+
+    def note_losses(self, indices: Sequence[int] | np.ndarray, losses: Tensor) -> None:
+        """For `summed_loss` to say which example each of its terms is from, so that `evaluate` can show the worst."""
+        if self._noted is not None:
+            np.add.at(self._noted, np.asarray(indices, int), losses.float().cpu().numpy())
 
     def own_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, bool]]:
         """This rank's micro-batches, each with whether it is the last."""
@@ -173,11 +187,19 @@ class StepTrainer(Traits, Trainer):
             for start in range(0, len(dataset), _EVAL_EXAMPLES_AT_ONCE):
                 yield [dataset[index] for index in range(start, min(start + _EVAL_EXAMPLES_AT_ONCE, len(dataset)))]
 
-    def _total_loss(self, dataset: Any) -> tuple[float, int]:
-        loss, count = 0.0, 0
+    def _size(self, example: Example) -> int:
+        return self.encoder.size(example) if self.encoder else len(example.get("input_ids", ()))
+
+    def _total_loss(self, name: str, dataset: Any) -> tuple[float, int]:
+        loss, count, noted = 0.0, 0, np.zeros(len(dataset))
+        counts: list[int] = []
         for examples in self.eval_chunks(dataset):
-            count += self.count(examples)
+            self._noted = noted[len(counts) :]
             loss += sum(self.summed_loss(self.model, batch).item() for batch, _ in self.own_batches(examples))
+            count += self.count(examples)
+            counts += [self.count([example]) for example in examples]
+        self._noted, noted = None, np.sum(gather_object([noted]), axis=0)
+        self.example_losses[name] = list(zip(noted.tolist(), counts, strict=True)) if noted.any() else []
         return sum(gather_object([loss])), count
 
     def _try_step(self, model: nn.Module, examples: Sequence[Example]) -> Tensor | None:

@@ -106,7 +106,7 @@ def _dispatch(argv: list[str]) -> None:
 
 
 def _help() -> str:
-    from hftrain.config.compose import GROUPS, choices
+    from hftrain.config.groups import GROUPS, choices
 
     commands = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
     return HELP.format(commands=commands, **{group: ", ".join(choices(group)) for group in GROUPS})

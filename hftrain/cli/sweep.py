@@ -29,6 +29,7 @@ from hftrain.config.overrides import key_of, parse_value
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.roles import Key, map_settings
 from hftrain.config.schema import Config
+from hftrain.config.validate import require_data
 from hftrain.console import is_main_process, log
 from hftrain.devices.engine import world_size
 from hftrain.errors import DiskFull, Diverged, HftrainError, Interrupted, UserError, did_you_mean, missing_extra
@@ -112,6 +113,7 @@ class _Trials:
         # This file may hold secrets, and a kill would leave it in the scratch folder.
         Path(HydraConfig.get().sweep.dir, "multirun.yaml").unlink(missing_ok=True)
         config = from_composed(composed, chosen, partial(_trial_folder, swept=swept, default_root=default_root))
+        require_data(config)
         refuse_removed_secrets(config.to_dict())
         self.root = Path(config.output_dir).parent
         if self.optuna and not config.optimized_metrics:

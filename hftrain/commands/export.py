@@ -5,9 +5,14 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError
-from hftrain.runs.exported import check_weights
+from hftrain.runs.folder import CONFIG, read_config
+from hftrain.runs.weights import find_weights
+from hftrain.saved import config_without_run
 
 EXAMPLES = """\
 examples:
@@ -47,10 +52,13 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"{destination} already exists. Choose a new name; an export never overwrites anything.")
 
     from hftrain.publish import gguf
-    from hftrain.publish.standalone import export_standalone, find_weights
+    from hftrain.publish.exporter import export_model
 
-    source = find_weights(options.run.expanduser())
-    check_weights(source)
+    if not options.run.expanduser().is_dir():
+        raise UserError(f"{options.run} is not a folder. Give a run's output_dir, or one of its checkpoint folders.")
+    source, run = find_weights(options.run.expanduser(), shards=True)
+    config = _stored_config(run) if run else config_without_run(str(source), [])
+    config.model.trust_remote_code |= options.trust_remote_code
     converter = gguf.find_converter(options.llama_cpp) if is_gguf else None
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
@@ -61,7 +69,19 @@ def main(argv: Sequence[str]) -> None:
     with scratch:
         folder = Path(scratch.name, "model") if converter else destination.resolve()
         dtype = None if converter else options.dtype
-        export_standalone(source, folder, not options.adapter, dtype, options.trust_remote_code)
+        export_model(source, folder, config, run, not options.adapter, dtype)
         if converter:
             gguf.convert(converter, folder, destination, GGUF_TYPES[options.dtype], options.trust_remote_code)
     log.info("Wrote %s", destination)
+
+
+def _stored_config(run: Path) -> Config:
+    """As it stands in the file: an export needs none of the secrets that were left out of it."""
+    try:
+        return Config.model_validate(read_config(run))
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(
+            f"{run / CONFIG} is damaged at '{'.'.join(map(str, first['loc']))}': {first['msg']}. Correct it, or "
+            "run the training command again, which writes it anew."
+        ) from error

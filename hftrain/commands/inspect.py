@@ -4,22 +4,12 @@ import argparse
 import contextlib
 import io
 import json
-import re
 import sys
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any
 
 from rich.console import Console
-from rich.text import Text
 
 from hftrain.config.compose import load_config
-from hftrain.config.schema import Config
-from hftrain.errors import UserError
-
-_SHOWN_CHARACTERS = 700
-_BAR = 40
-_SAMPLE = 2000
+from hftrain.inspection import Inspection
 
 
 def main(argv: list[str]) -> None:
@@ -33,127 +23,12 @@ def main(argv: list[str]) -> None:
     parser.add_argument("--json", action="store_true", help="print every training example as JSON, in file order")
     options = parser.parse_intermixed_args(argv)
     config = load_config(options.overrides)
-    if config.dataset:
-        raise UserError(
-            "inspect shows what data.train becomes; dataset._target_ gives ready examples. Use dry_run=true."
-        )
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print while they are imported.
-        data = _prepare(config)
+        inspection = Inspection.of(config)
     if options.json:
-        for example in _in_file_order(data):
-            print(json.dumps(data.encoder.describe(example)))
-    else:
-        _show(config, data, max(options.examples, 0))
-
-
-def _prepare(config: Config) -> Any:
-    from hftrain.data.sources import check_first_rows
-    from hftrain.rows.purpose import purpose_of
-
-    check_first_rows(config.data, purpose_of(config))
-
-    from hftrain.data.prepare import prepare_data
-    from hftrain.data.tokenizer import load_tokenizer
-    from hftrain.models.load import context_length
-
-    return prepare_data(config, load_tokenizer(config), context_length(config))
-
-
-def _in_file_order(data: Any) -> Iterator[dict[str, Any]]:
-    if data.summary["streaming"]:
-        return data.train.one_pass()
-    return (data.train[index] for index in range(len(data.train)))
-
-
-def _show(config: Config, data: Any, count: int) -> None:
-    from hftrain.rows.reasons import count_lines
-
+        for example in inspection.examples():
+            print(json.dumps(example))
+        return
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # For terminals that are not UTF-8.
-    out = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    summary = data.summary
-    examples = list(islice(data.train, min(summary["examples"], _SAMPLE))) if summary["streaming"] else data.train
-    coloured = out.color_system is not None and not out.no_color
-    count = min(count, len(examples))
-    for index in (len(examples) * step // count for step in range(count)):
-        out.print(f"Example {index + 1:,} (trained tokens are {'green' if coloured else 'in [[ ]]'})", style="bold")
-        out.print(_example(data.encoder, examples[index], coloured), end="\n\n")
-
-    out.print("Sources", style="bold")
-    for part, key in (("train", "sources"), ("eval", "eval_sources")):
-        for source in summary[key]:
-            weight = f", weight {source['weight']:g}" if source["weight"] and part == "train" else ""
-            columns = ", ".join(f"{role}={column}" for role, column in source["columns"].items())
-            out.print(_printable(f"  {part:<6}{source['path']}: {source['examples']:,} examples{weight} ({columns})"))
-            for lost, line in count_lines(source["counts"], summary["max_length"]):
-                out.print(f"        {line}", style="yellow" if lost else None)
-
-    out.print("\nTokens" + (" in the stream's first rows" if summary["streaming"] else ""), style="bold")
-    share = summary["supervised_tokens"] / summary["tokens"]
-    trained = f", {summary['supervised_tokens']:,} trained ({share:.0%})" if share else ""
-    out.print(f"  {summary['tokens']:,} in {summary['examples']:,} examples{trained}")
-    out.print(
-        f"  median {summary['median']:,}, longest {summary['longest']:,}, data.max_length {summary['max_length']:,}"
-    )
-    tallest, block = max(bar["examples"] for bar in summary["histogram"]), "#" if out.options.ascii_only else "█"
-    for bar in summary["histogram"]:
-        blocks = block * -(-bar["examples"] * _BAR // tallest)
-        out.print(f"  {bar['from']:>6,} to {bar['to']:<6,} {bar['examples']:>9,} {blocks}".rstrip())
-
-    out.print("\nChecks", style="bold")
-    if not summary["counts"]:
-        out.print("  No row was dropped, truncated or changed.")
-    out.print(f"  Duplicates of an earlier training example: {summary['duplicates']:,}")
-    if summary["eval_examples"]:
-        out.print(
-            f"  Held-out examples that are also trained on: {summary['eval_overlap']:,} of {summary['eval_examples']:,}"
-        )
-    if data.stop_token_ids:
-        out.print(f"  Stop tokens: {' '.join(data.encoder.tokenizer.convert_ids_to_tokens(data.stop_token_ids))}")
-    if data.new_token_ids:
-        out.print(
-            f"  New tokens to learn: {' '.join(data.encoder.tokenizer.convert_ids_to_tokens(data.new_token_ids))}"
-        )
-    if config.method.name == "sft":
-        out.print(f"\nPacking, at {config.train_batch_size} examples a step", style="bold")
-        out.print(_savings(config, examples))
-
-
-def _example(encoder: Any, example: dict[str, Any], coloured: bool) -> Text:
-    from hftrain.chat.tokens import decode, runs
-
-    lines = []
-    for sequence in encoder.sequences(example):
-        line = Text()
-        for trained, ids in runs(*sequence):
-            text = _printable(decode(encoder.tokenizer, ids))
-            if len(text) > _SHOWN_CHARACTERS + 100:
-                half = _SHOWN_CHARACTERS // 2
-                text = f"{text[:half]} ... ({len(text) - 2 * half:,} more characters) ... {text[-half:]}"
-            line.append(f"[[{text}]]" if trained and not coloured else text, "bold green" if trained else "dim")
-        line.rstrip()
-        lines.append(line)
-    for key, value in encoder.describe(example).items():
-        if key not in ("text", "trained") and not isinstance(value, list):
-            lines.append(Text(_printable(f"{key}: {value}"[:_SHOWN_CHARACTERS])))
-    return Text("\n").join(lines)
-
-
-def _printable(text: str) -> str:
-    """Users' text must not drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
-
-
-def _savings(config: Config, examples: Any) -> str:
-    from hftrain.batching.savings import packing_savings
-
-    savings = packing_savings(examples, config.train_batch_size, config.seed, config.data.shuffle)
-    rows = {
-        "padded batches would compute": savings.padded,
-        "without padding": savings.unpadded,
-        "with shared prefixes computed once": savings.computed,
-        "through the output head": savings.supervised,
-    }
-    lines = [f"  {what:<36}{tokens:>11,} tokens {tokens / savings.padded:>5.0%}" for what, tokens in rows.items()]
-    note = "" if config.packing.enabled else " packing.enabled=false turns this off."
-    return "\n".join([*lines, f"  Measured on the first steps.{note}"])
+    inspection.show(Console(markup=False, emoji=False, highlight=False, soft_wrap=True), max(options.examples, 0))

@@ -59,14 +59,15 @@ def _check_before_queueing(config: Config) -> None:
     from hftrain.config.targets import locate
     from hftrain.data.sources import check_first_rows
     from hftrain.hooks import resolve_hooks
+    from hftrain.models.kinds import kind_of
     from hftrain.models.source import resolve_model
     from hftrain.rows.purpose import purpose_of
 
     if config.model.name:
         resolve_model(config.model.name)
     if not config.dataset:
-        check_first_rows(config.data, purpose_of(config))
-    resolve_hooks(config)
+        check_first_rows(config.data, purpose_of(config.method))
+    resolve_hooks(config.hooks, config.save_final_model and kind_of(config.method.model).generates)
     for name, entry in config.callbacks.items():
         locate(entry.target, f"callbacks.{name}._target_")
     if config.args.keys() - {"learning_rate"}:

@@ -22,27 +22,33 @@ from hftrain.config.credentials import (
 )
 from hftrain.config.defaults import Request, defaults_version, history
 from hftrain.config.folders import choose_folder
+from hftrain.config.groups import GROUPS, choices
 from hftrain.config.identity import default_output_dir
 from hftrain.config.overrides import hydra_value, key_of, quote
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.roles import goes_with_the_model
 from hftrain.config.schema import Config
 from hftrain.config.urls import is_url
-from hftrain.config.validate import validate
+from hftrain.config.validate import require_data, validate
 from hftrain.config.yaml_text import TextKeepingSource, read_yaml
 from hftrain.config.yaml_text import to_yaml as to_yaml
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean
-
-GROUPS = ("method", "peft", "recipe")
 
 
 def _own_folder(config: Config, request: Request) -> str:
     return choose_folder(config, lambda reading: reading.output_dir or default_output_dir(reading, request))
 
 
-def load_config(argv: Sequence[str], folder: Callable[[Config, Request], str] = _own_folder) -> Config:
-    """The checked config for `[FILE.yaml] key=value ...`. `folder` gives its output_dir."""
+def load_config(argv: Sequence[str]) -> Config:
+    """The checked config of a run, from `[FILE.yaml] key=value ...`."""
+    config = compose_config(argv, _own_folder)
+    require_data(config)
+    return config
+
+
+def compose_config(argv: Sequence[str], folder: Callable[[Config, Request], str]) -> Config:
+    """The same, but it need not name any data. `folder` gives its output_dir."""
     overrides = hydra_overrides(argv)
     try:
         with initialize_config_dir(str(CONFIG_DIR), version_base="1.3"):
@@ -104,6 +110,8 @@ def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
         if name is not None and group not in chosen and (not isinstance(entry, dict) or name in choices(group)):
             chosen[group] = name
             overrides.insert(0, f"{group}={name}")
+        elif name is not None and group == "method" and group not in chosen:
+            from_file[group].setdefault("columns", None)  # Or it would get those of the default method.
     for group, names in chosen.items():
         for name in str(names).split(","):
             if name not in choices(group) and name != "null":
@@ -119,11 +127,6 @@ def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
 
 def overridden_keys(overrides: Sequence[str]) -> set[str]:
     return {word.lstrip("+").partition("=")[0] for word in overrides}
-
-
-def choices(group: str) -> list[str]:
-    """The group's options: hftrain's own, and those under `cfgs/` in the working directory."""
-    return sorted({path.stem for root in (CONFIG_DIR, Path("cfgs")) for path in (root / group).glob("*.yaml")})
 
 
 def _is_file(word: str) -> bool:

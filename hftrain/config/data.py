@@ -3,13 +3,16 @@
 import codecs
 from typing import Any, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
 
 from hftrain.config.section import Section
 
 
 class Columns(Section):
     """Each value is a column, a nested field such as `instances.0.output`, or a format string such as `Q: {title}`."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, str | None] = Field(init=False)  # For the names in `method.columns`.
 
     messages: str | None = None
     """A whole chat."""

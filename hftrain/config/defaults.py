@@ -13,6 +13,8 @@ import yaml
 from hftrain.config.schema import Config
 
 Tree = dict[str, Any]
+DESCRIPTIVE = ("columns", "architectures")
+"""These keys of `method` describe its code, so they always have today's values, and define no run."""
 
 
 @cache
@@ -65,7 +67,8 @@ class Request:
     def under(self, version: int, config: Config) -> Tree:
         """The config's values, with an earlier set of defaults in place of today's."""
         values, earlier = config.to_dict(), defaults(version, self.groups)
-        return values | _overlay(earlier, values, {key: self.given[key] for key in earlier if key in self.given})
+        then = values | _overlay(earlier, values, {key: self.given[key] for key in earlier if key in self.given})
+        return then | {"method": then["method"] | {key: values["method"][key] for key in DESCRIPTIVE}}
 
 
 def defaults_version(config: Config) -> int:

@@ -6,7 +6,7 @@ import re
 from fnmatch import fnmatchcase
 from typing import Any
 
-from hftrain.config.defaults import Request, fold, history
+from hftrain.config.defaults import DESCRIPTIVE, Request, fold, history
 from hftrain.config.schema import Config
 from hftrain.config.validate import validate
 
@@ -28,7 +28,7 @@ _FREE_ARGS = (
 # These matter only where they change the examples, and the data's fingerprint shows that.
 _SEEN_IN_THE_EXAMPLES = ("ignore", "literal")
 _FREE_KEYS = {
-    "method": ("*_learning_rate",),  # args.learning_rate holds the one that applies.
+    "method": ("*_learning_rate", *DESCRIPTIVE),  # args.learning_rate holds the rate that applies.
     "model": ("attn_implementation", "trust_remote_code"),
     "data": ("eval", "eval_split", "skip_bad_rows", *_SEEN_IN_THE_EXAMPLES),
     "args": _FREE_ARGS,

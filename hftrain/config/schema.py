@@ -11,12 +11,29 @@ from hftrain.config.evaluation import EvaluationConfig
 from hftrain.config.hub import HubConfig
 from hftrain.config.section import OpenSection, Section, Target
 
+Layout = Literal["chats", "answers", "prompts", "preferences", "verdicts", "texts", "labelled_texts"]
+
+
+class Column(Section):
+    """One of a method's own columns."""
+
+    names: list[str] = []
+    """Other names that the column goes by."""
+    type: Literal["text", "number", "list", "chat", "any"] = "text"
+    optional: bool = False
+    answer: bool = False
+    """It is what the model learns to give, so `predict` does without it."""
+
 
 class MethodConfig(Section):
     name: str = "sft"
     """The objective. Choose it with `method=NAME`, which also sets the keys below and `trainer`."""
-    model: Literal["causal_lm", "sequence_classification", "masked_lm"] = "causal_lm"
-    """The kind of model that the method trains."""
+    model: str = "causal_lm"
+    """The kind of model: `causal_lm`, `masked_lm`, `sequence_classification`, or the dotted path of a `ModelKind`."""
+    columns: Layout | dict[str, Column] | None = None
+    """What a row holds: one of hftrain's layouts, or the method's own columns by name."""
+    architectures: list[str] = []
+    """A saved model that has no run gets this method if its class, or its adapter's task, ends in one of these."""
     encoder: str = "hftrain.data.sft.SftEncoder"
     """The class that turns records into the method's examples."""
     arguments: str = "transformers.TrainingArguments"

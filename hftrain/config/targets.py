@@ -50,14 +50,6 @@ def bind(entry: Target, key: str) -> Callable[..., Any]:
         raise UserError(f"{key}: {error}") from error
 
 
-def accepts(function: Callable[..., Any], parameter: str) -> bool:
-    """Whether the function names this parameter."""
-    try:
-        return parameter in inspect.signature(function).parameters
-    except ValueError:  # Some built-in functions have no signature.
-        return False
-
-
 def _check_keywords(function: Callable[..., Any], options: dict[str, Any], key: str) -> None:
     try:
         signature = inspect.signature(function)

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-import yaml
 from pydantic import BaseModel, ValidationError
 
-from hftrain.config.paths import CONFIG_DIR
-from hftrain.config.schema import Config
+from hftrain.config.data import Columns, DataConfig
+from hftrain.config.groups import method_file
+from hftrain.config.schema import Config, MethodConfig
 from hftrain.errors import UserError, did_you_mean
 
 # Names that transformers has dropped, and arguments that hftrain sets from a key of its own.
@@ -43,6 +43,7 @@ def validate(values: dict[str, Any]) -> Config:
         raise UserError("\n".join(_describe(error, values))) from error
     _check_required(config)
     _check_open_sections(config)
+    _check_columns(config.method, config.data)
     for name, value in config.args.items():
         if name in REPLACED_ARGS:
             raise UserError(f"args.{name} is not supported; {REPLACED_ARGS[name]}.")
@@ -55,11 +56,14 @@ def validate(values: dict[str, Any]) -> Config:
     return config
 
 
+def require_data(config: Config) -> None:
+    if not (config.data.train or config.dataset):
+        raise UserError("data.train is required: a file, folder, glob, URL or Hub id, such as data.train=chats.jsonl.")
+
+
 def _check_required(config: Config) -> None:
     if not (config.model.name or config.model.target):
         raise UserError("model.name is required: a Hub id or a folder, such as HuggingFaceTB/SmolLM2-135M-Instruct.")
-    if not (config.data.train or config.dataset):
-        raise UserError("data.train is required: a file, folder, glob, URL or Hub id, such as data.train=chats.jsonl.")
     if config.hub.repo and not config.save_final_model:
         raise UserError("hub.repo uploads final/, so it needs save_final_model=true.")
 
@@ -71,12 +75,20 @@ def _check_open_sections(config: Config) -> None:
     if config.peft.name == "none":
         for name in config.peft.options:
             raise UserError(f"peft.{name} has no effect with peft=none. Add peft=lora or peft=qlora.")
-    method_file = CONFIG_DIR / "method" / f"{config.method.name}.yaml"
-    known = yaml.safe_load(method_file.read_text()).get("trainer", {}) if method_file.is_file() else {}
-    if config.trainer.target == known.get("_target_"):
+    known = method_file(config.method.name).get("trainer") or {}
+    if config.trainer.target == known.get("_target_") and config.trainer.target.startswith("hftrain."):
         for name in sorted(config.trainer.options.keys() - known.keys()):
             hint = did_you_mean(name, known, "trainer.")
             raise UserError(f"method={config.method.name} has no option trainer.{name}.{hint}")
+
+
+def _check_columns(method: MethodConfig, data: DataConfig) -> None:
+    known = list(method.columns if isinstance(method.columns, dict) else Columns.model_fields)
+    for options in (data, *data.sources("train"), *data.sources("eval")):
+        for name, column in options.columns:
+            if column and name not in known:
+                hint = did_you_mean(name, known, "data.columns.") or f" method={method.name} has: {', '.join(known)}."
+                raise UserError(f"Unknown key data.columns.{name}.{hint}")
 
 
 def _describe(error: ValidationError, values: dict[str, Any]) -> list[str]:

@@ -49,13 +49,10 @@ class AnswerEncoder(Encoder):
             sequences.append(ids[: trained[-1] + 1])
             starts.append(trained[0])
         start = min(*starts, len(commonprefix(sequences)))  # noqa: RUF071
-        if (longest := max(map(len, sequences))) > self.max_length:
-            if not self.keeps_long_row(longest):
-                return []
-            if start >= self.max_length:
-                self.counts["dropped_prompt_too_long"] += 1
-                return []
-            self.counts.update(["truncated", "lost_stop_token"])
+        if (outcome := self.overflow(max(map(len, sequences)), prompt=start)) == "drop":
+            return []
+        if outcome == "cut":
+            self.counts["lost_stop_token"] += 1
         return [sequences[0][:start], *(ids[start : self.max_length] for ids in sequences)]
 
     def describe(self, example: Example) -> dict[str, Any]:

@@ -15,10 +15,12 @@ import pyarrow as pa
 import xxhash
 from filelock import FileLock
 
+from hftrain.config.data import DataConfig
 from hftrain.config.paths import PACKAGE_DIR
+from hftrain.config.schema import MethodConfig
 from hftrain.console import log
 from hftrain.data.encoder import Encoder
-from hftrain.data.sources import Source, refuse_row
+from hftrain.data.sources import Source
 from hftrain.errors import UserError
 from hftrain.readers.remote import cache_folder
 from hftrain.records import IGNORE, Example, Record, RowError
@@ -53,7 +55,7 @@ class Encoded:
         return replace(self, examples=examples, stats=self.stats[keep])
 
 
-def encoder_digest(encoder: Encoder) -> str:
+def encoder_digest(encoder: Encoder, method: MethodConfig, data: DataConfig) -> str:
     """Names the tokenizer, the template and the settings."""
     tokenizer = encoder.tokenizer
     if backend := getattr(tokenizer, "backend_tokenizer", None):
@@ -61,15 +63,16 @@ def encoder_digest(encoder: Encoder) -> str:
         backend.no_padding()
     parts = [
         backend.to_str() if backend else [type(tokenizer).__name__, sorted(tokenizer.get_vocab().items())],
-        [tokenizer.chat_template, tokenizer.special_tokens_map, encoder.config.model.new_tokens],
-        [encoder.config.method.encoder, encoder.max_length, encoder.settings()],
-        encoder.config.data.model_dump(include={"overflow", "train_on", "special_tokens", "skip_bad_rows", "system"}),
+        [tokenizer.chat_template, tokenizer.special_tokens_map, encoder.escaping.exempt],
+        [method.encoder, encoder.max_length, encoder.settings()],
+        data.model_dump(include={"overflow", "train_on", "special_tokens", "skip_bad_rows", "system"}),
+        *([method.model_dump(include={"columns"})] if isinstance(method.columns, dict) else []),
     ]
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
 
 def encode_source(source: Source, encoder: Encoder, settings_digest: str) -> Encoded:
-    reading = [source.config.ignore, source.config.literal, encoder.config.data.classes, encoder.config.method.name]
+    reading = [source.config.ignore, source.config.literal, encoder.config.data.classes, encoder.config.method.columns]
     key = hashlib.sha256(f"{source.digest()} {settings_digest} {reading}".encode() + _code(encoder)).hexdigest()[:32]
     path = cache_folder("examples") / f"{key}.arrow"
     # The first rank to get here does the work. The others wait on a file, where no collective can time out.
@@ -87,10 +90,10 @@ def encode_source(source: Source, encoder: Encoder, settings_digest: str) -> Enc
 
 
 def encode_rows(
-    rows: Iterable[Record | RowError], encoder: Encoder, skipped: list[str], unused: Unused
+    source: Source, rows: Iterable[Record | RowError], encoder: Encoder, skipped: list[str], unused: Unused
 ) -> Iterator[list[tuple[int, Example]]]:
     """Batches of examples, each with the index of its row."""
-    for batch in _batches(rows):
+    for batch in in_batches(rows):
         records = [row for _, row in batch if isinstance(row, Record)]
         for record in records:
             if record.unused:
@@ -108,8 +111,7 @@ def encode_rows(
                 examples += [(index, example) for example in result]
                 continue
             error = row if isinstance(row, RowError) else RowError(row.place, result)
-            if not encoder.config.data.skip_bad_rows:
-                refuse_row(error)
+            source.bad_row(error)
             encoder.counts["skipped_bad_rows"] += 1
             skipped += [str(error)] if len(skipped) < 3 else []
         yield examples
@@ -129,7 +131,8 @@ def measure(examples: list[tuple[int, Example]], encoder: Encoder) -> np.ndarray
     return np.array(stats, STATS)
 
 
-def _batches(rows: Iterable[Record | RowError]) -> Iterator[list[tuple[int, Record | RowError]]]:
+def in_batches(rows: Iterable[Record | RowError]) -> Iterator[list[tuple[int, Record | RowError]]]:
+    """Each row with its index, in batches of a bounded size."""
     batch, characters = [], 0
     for index, row in enumerate(rows):
         batch.append((index, row))
@@ -150,7 +153,9 @@ def _write(source: Source, encoder: Encoder, path: Path) -> None:
     reported = time.monotonic()
     try:
         with pa.ipc.new_stream(str(path), encoder.schema) as writer, stats_path.open("wb") as stats:
-            for examples in filter(None, encode_rows((row for _, _, row in source.read()), encoder, skipped, unused)):
+            for examples in filter(
+                None, encode_rows(source, (row for _, _, row in source.read()), encoder, skipped, unused)
+            ):
                 writer.write_batch(pa.RecordBatch.from_pylist([example for _, example in examples], encoder.schema))
                 stats.write(measure(examples, encoder).tobytes())
                 if time.monotonic() - reported > _PROGRESS_SECONDS:

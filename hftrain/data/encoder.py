@@ -1,28 +1,33 @@
-"""The step from records to one method's examples. `method.encoder` names a subclass."""
+"""The step from records to one method's examples, and from its model's outputs to predictions."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 
-from hftrain.chat.escaping import Escaping
+from hftrain.chat.escaping import Escaper, Escaping
 from hftrain.chat.masks import ChatMasker
+from hftrain.chat.prompts import Prompts, Question
 from hftrain.chat.tokens import SpanTokenizer, Tokens, decode, runs
 from hftrain.config.schema import Config
-from hftrain.records import IGNORE, BadRow, Example, Record
+from hftrain.records import IGNORE, BadRow, Example, Record, RowError
 
 IDS = pa.list_(pa.int32())
 
 
 class Encoder:
-    """A subclass sets `schema` and defines `encode`, or `encode_batch` to tokenize many records at once."""
+    """`method.encoder` names a subclass. It sets `schema` and defines `encode`; all else has a default."""
 
     schema: ClassVar[pa.Schema] = pa.schema({"input_ids": IDS, "labels": IDS})
     """The columns of an example."""
     passes_columns_on: ClassVar[bool] = False
     """The examples carry their whole row, for the user's own functions."""
+    imitates_answers: ClassVar[bool] = False
+    """The model learns to write the rows' answers, so its replies will be about as long."""
+    model_settings: dict[str, Any] = {}
+    """What the data decides in the model's config, such as a classifier's labels."""
 
     def __init__(self, config: Config, tokenizer: Any, max_length: int) -> None:
         self.config, self.tokenizer, self.max_length = config, tokenizer, max_length
@@ -32,18 +37,14 @@ class Encoder:
         self.stop_token_ids: set[int] = set()
         """The tokens that have ended an answer."""
 
-    @cached_property
-    def masker(self) -> ChatMasker:
-        """Built on first use, so that documents need no chat template."""
-        limit = None if self.config.data.overflow == "split" else self.max_length
-        return ChatMasker(self.tokenizer, self.escaping, self.counts, limit)
-
-    @cached_property
-    def tokenize(self) -> SpanTokenizer:
-        return SpanTokenizer(self.tokenizer)
+    # What a method overrides to train.
 
     def fit(self, records: Iterable[Record]) -> None:
         """See the training records before any is encoded. They are read only if this iterates over them."""
+
+    def restore(self, model_config: dict[str, Any], records: Iterable[Record]) -> None:
+        """Runs in place of `fit` for a trained model. Its config.json holds the `model_settings` that `fit` found."""
+        self.fit(records)
 
     def settings(self) -> Any:
         """What the examples depend on besides the rows, the tokenizer and `data`, for the cache's key."""
@@ -63,9 +64,19 @@ class Encoder:
         return results
 
     def sequences(self, example: Example) -> list[Tokens]:
-        """The ids and unshifted labels of each sequence that the model sees, for statistics and `inspect`."""
-        ids, labels = example["input_ids"], example.get("labels")
+        """The ids and unshifted labels of each text that the model sees. Shared code knows an example by this alone."""
+        ids, labels = example.get("input_ids", []), example.get("labels")
         return [(ids, labels if isinstance(labels, list) else [IGNORE] * len(ids))]
+
+    def size(self, example: Example) -> int:
+        """What the example costs in a pass, in tokens."""
+        return sum(len(ids) for ids, _ in self.sequences(example))
+
+    def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
+        """The model's inputs as tensors, and the `labels` of examples that have them."""
+        from hftrain.data.padding import pad_examples
+
+        return pad_examples(examples, self.tokenizer.pad_token_id)
 
     def describe(self, example: Example) -> dict[str, Any]:
         """The example as `inspect --json` prints it. Keys that a subclass adds are shown to people too."""
@@ -74,8 +85,63 @@ class Encoder:
         trained = [decode(self.tokenizer, ids) for sequence in sequences for keep, ids in runs(*sequence) if keep]
         return example | {"text": text, "trained": trained}
 
+    def ask(self, record: Record) -> Question:
+        """For a model that generates: the record's prompt, and the answer that a reply is compared with."""
+        return self.prompts.question(record)
+
+    # What a method calls.
+
+    @cached_property
+    def masker(self) -> ChatMasker:
+        """Built on first use, so that documents need no chat template."""
+        limit = None if self.config.data.overflow == "split" else self.max_length
+        return ChatMasker(self.tokenizer, self.escaping, self.counts, limit)
+
+    @cached_property
+    def tokenize(self) -> SpanTokenizer:
+        return SpanTokenizer(self.tokenizer)
+
+    @cached_property
+    def prompts(self) -> Prompts:
+        masker = self.masker if self.tokenizer.chat_template else None
+        escape = masker.escape if masker else Escaper(self.tokenizer, self.escaping, self.counts)
+        return Prompts(self.tokenizer, self.tokenize, masker, escape, self.config.data.system)
+
+    def ask_or_refuse(self, record: Record) -> Question:
+        try:
+            return self.ask(record)
+        except BadRow as cause:
+            raise RowError(record.place, cause) from None
+
+    def tokenize_text(self, *texts: str) -> Example | None:
+        """The inputs for a text or a pair, as `pipeline` makes them. None if it is dropped as too long."""
+        options = {"split_special_tokens": self.escaping.enabled, "verbose": False}
+        tokens = self.tokenizer(*texts, **options)
+        if (outcome := self.overflow(len(tokens["input_ids"]))) == "drop":
+            return None
+        if outcome == "cut":
+            tokens = self.tokenizer(*texts, truncation=True, max_length=self.max_length, **options)
+        return {"input_ids": tokens["input_ids"], "token_type_ids": tokens.get("token_type_ids", [])}
+
+    def overflow(
+        self, length: int, prompt: int = 0, may_split: bool = False
+    ) -> Literal["fits", "drop", "cut", "split"]:
+        """The one rule for long rows: what `data.overflow` makes of so many tokens. The outcome is counted.
+
+        The first `prompt` tokens teach nothing by themselves. `may_split` is for a row whose pieces each make sense.
+        """
+        if length <= self.max_length:
+            return "fits"
+        if not self.keeps_long_row(length):
+            return "drop"
+        if may_split and self.config.data.overflow != "truncate":
+            self.counts["split"] += 1
+            return "split"
+        self.counts["dropped_prompt_too_long" if prompt >= self.max_length else "truncated"] += 1
+        return "drop" if prompt >= self.max_length else "cut"
+
     def keeps_long_row(self, length: int) -> bool:
-        """Apply `data.overflow` to a row that is too long. If it is kept, the caller shortens and counts it."""
+        """Whether `data.overflow` lets a row that is too long be shortened."""
         if self.config.data.overflow == "error":
             raise BadRow(f"it has {length:,} tokens, but data.max_length is {self.max_length:,}. Raise that.")
         if self.config.data.overflow == "drop":

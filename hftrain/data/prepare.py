@@ -15,11 +15,14 @@ from hftrain.console import log
 from hftrain.data.cache import Encoded, encode_source, encoder_digest, measure
 from hftrain.data.encoder import Encoder
 from hftrain.data.mixing import Mixture
-from hftrain.data.prepared import PreparedData
-from hftrain.data.sources import Source, find_sources, refuse_row, skip_row
+from hftrain.data.prepared import PreparedData, ready_examples
+from hftrain.data.sources import Source, find_sources
 from hftrain.data.stream import Stream
-from hftrain.data.tally import nothing_to_learn, summarize
+from hftrain.data.tally import holds_chats, nothing_to_learn, summarize
+from hftrain.data.tokenizer import LoadedTokenizer, load_tokenizer
 from hftrain.errors import UserError
+from hftrain.models.kinds import kind_of
+from hftrain.models.load import check_model_fits, context_length
 from hftrain.records import Record
 from hftrain.rows.purpose import purpose_of
 from hftrain.rows.reasons import count_lines
@@ -27,45 +30,72 @@ from hftrain.rows.reasons import count_lines
 DEFAULT_MAX_LENGTH = 4096
 
 
-def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> PreparedData:
-    data = config.data
+def make_encoder(config: Config, loaded: LoadedTokenizer, context_length: int | None) -> Encoder:
+    wanted = config.data.max_length
+    if wanted and context_length and wanted > context_length:
+        raise UserError(f"data.max_length={wanted} is more than the model's context of {context_length}. Lower it.")
+    max_length = wanted or min(context_length or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
+    return locate(config.method.encoder, "method.encoder")(config, loaded.tokenizer, max_length)
+
+
+def load_data(config: Config, trained: dict[str, Any] | None = None) -> PreparedData:
+    """The tokenizer and the examples. `trained` is the config.json of a model that they are only to score."""
+    check_model_fits(config.method, config.model)
+    context, loaded = context_length(config.model), None
+    if config.model.name or config.tokenizer or not config.dataset:
+        loaded = load_tokenizer(config.model, config.tokenizer, kind_of(config.method.model).generates)
+    if config.dataset:
+        return ready_examples(config.dataset, loaded and loaded.tokenizer)
+    assert loaded
+    return prepare_data(config, loaded, context, trained)
+
+
+def prepare_data(
+    config: Config, loaded: LoadedTokenizer, context_length: int | None, trained: dict[str, Any] | None = None
+) -> PreparedData:
+    data, purpose = config.data, purpose_of(config.method)
     if data.eval_fraction and (data.streaming or data.eval):
         other = "data.streaming" if data.streaming else "data.eval"
         raise UserError(f"data.eval_fraction cannot be used with {other}. Give the held-out rows as data.eval alone.")
-    eval_sources = find_sources(data, "eval", purpose_of(config))
-    sources = find_sources(data, "train", purpose_of(config)) or eval_sources  # `evaluate` needs no training data.
-    on_error = skip_row if data.skip_bad_rows else refuse_row
-    encoder = locate(config.method.encoder, "method.encoder")(config, tokenizer, _max_length(config, context_length))
-    encoder.fit(record for source in sources for record in source.records(on_error))
-    settings = encoder_digest(encoder)
-
+    eval_sources = find_sources(data, "eval", purpose)
+    sources = find_sources(data, "train", purpose) or eval_sources  # `evaluate` needs no training data.
+    encoder = make_encoder(config, loaded, context_length)
+    records = (record for source in sources for record in source.records())
+    encoder.fit(records) if trained is None else encoder.restore(trained, records)
+    settings = encoder_digest(encoder, config.method, data)
     held_out = [_encode(source, encoder, settings) for source in eval_sources]
     if data.streaming:
-        train: Any = Stream(sources, encoder)
+        train: Any = Stream(sources, encoder, data.shuffle_buffer, config.seed if data.shuffle else None)
         parts = [_sample(reader, encoder) for reader in train.readers]
         identity = [settings, *(source.digest(sampled=True) for source in sources)]
     else:
         parts = [_encode(source, encoder, settings) for source in sources]
         if data.eval_fraction:
-            parts, held_out = map(list, zip(*(_hold_out(part, config) for part in parts), strict=True))
+            parts, held_out = map(
+                list, zip(*(_hold_out(part, data.eval_fraction, config.seed) for part in parts), strict=True)
+            )
         train = _combine(parts)
         identity = [hashlib.sha256(part.stats["digest"].tobytes()).hexdigest() for part in parts]
         if _has_date(encoder):  # Today's date in the tokens must not prevent a resume.
             identity = [settings, *(source.digest() for source in sources)]
 
-    summary = _summary(parts, held_out, encoder)
+    summary = _summary(parts, held_out, encoder) | {"streaming": data.streaming}
     if not data.train:
         summary["eval_overlap"] = 0
     _report(parts + held_out if data.train else held_out, summary, encoder)
-    if getattr(tokenizer, "hftrain_default_template", False):
-        _settle_default_template(tokenizer, summary)
+    if loaded.has_default_template:
+        _settle_default_template(loaded.tokenizer, holds_chats(summary, purpose))
+    fingerprint = hashlib.sha256(" ".join(identity).encode()).hexdigest()[:32]
+    if data.streaming:
+        train.content_fingerprint = fingerprint
     return PreparedData(
         train=train,
         eval={part.source.name: part.examples for part in held_out},
-        fingerprint=hashlib.sha256(" ".join(identity).encode()).hexdigest()[:32],
+        fingerprint=fingerprint,
         summary=summary,
         stop_token_ids=sorted({token for part in parts for token in part.stop_token_ids}),
-        new_token_ids=getattr(tokenizer, "hftrain_new_token_ids", []),
+        new_token_ids=loaded.new_token_ids,
+        tokenizer=loaded.tokenizer,
         encoder=encoder,
         eval_records=lambda: _records(held_out),
     )
@@ -73,13 +103,6 @@ def prepare_data(config: Config, tokenizer: Any, context_length: int | None) -> 
 
 def _has_date(encoder: Encoder) -> bool:
     return "strftime_now" in str(encoder.tokenizer.chat_template)
-
-
-def _max_length(config: Config, context_length: int | None) -> int:
-    wanted = config.data.max_length
-    if wanted and context_length and wanted > context_length:
-        raise UserError(f"data.max_length={wanted} is more than the model's context of {context_length}. Lower it.")
-    return wanted or min(context_length or DEFAULT_MAX_LENGTH, DEFAULT_MAX_LENGTH)
 
 
 def _encode(source: Source, encoder: Encoder, settings: str) -> Encoded:
@@ -100,13 +123,13 @@ def _sample(reader: Any, encoder: Encoder) -> Encoded:
     )
 
 
-def _hold_out(part: Encoded, config: Config) -> tuple[Encoded, Encoded]:
+def _hold_out(part: Encoded, fraction: float, seed: int) -> tuple[Encoded, Encoded]:
     """Split by row, so that the pieces of one document or chat stay on one side."""
     rows = np.unique(part.stats["row"])
-    count = max(round(len(rows) * config.data.eval_fraction), 1)
+    count = max(round(len(rows) * fraction), 1)
     if count >= len(rows):
         raise UserError(f"data.eval_fraction leaves none of the {len(rows)} rows of {part.source.label} to train on.")
-    held = np.isin(part.stats["row"], np.random.default_rng(config.seed).permutation(rows)[:count])
+    held = np.isin(part.stats["row"], np.random.default_rng(seed).permutation(rows)[:count])
     return part.select(~held), replace(part.select(held), counts={}, skipped=[], unused=[])
 
 
@@ -151,7 +174,6 @@ def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) ->
     return summary | {
         "max_length": encoder.max_length,
         "has_date": _has_date(encoder),
-        "streaming": encoder.config.data.streaming,
         "counts": dict(sum((Counter(part.counts) for part in parts), Counter())),
         "sources": [entry(part) for part in parts],
         "eval_sources": [entry(part) for part in held_out],
@@ -181,10 +203,9 @@ def _report(parts: list[Encoded], summary: dict[str, Any], encoder: Encoder) -> 
         log.warning("%d of the %d held-out examples are also in the training data.", overlap, summary["eval_examples"])
 
 
-def _settle_default_template(tokenizer: Any, summary: dict[str, Any]) -> None:
+def _settle_default_template(tokenizer: Any, was_used: bool) -> None:
     """Keep the default template only if chats were written with it."""
-    parts = {part for source in summary["sources"] for part in source["columns"]}
-    if parts & {"messages", "prompt", "chosen"} or summary["counts"].keys() & {"label_as_answer"}:
+    if was_used:
         log.info(
             "The model has no chat template, so a plain one (User: ... Assistant: ...%s) is used and saved with it.",
             tokenizer.eos_token,

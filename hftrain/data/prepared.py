@@ -1,10 +1,18 @@
 """What a run trains on."""
 
+import hashlib
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from hftrain.config.section import Target
+from hftrain.config.targets import bind
+from hftrain.errors import UserError
 from hftrain.records import Record
+
+if TYPE_CHECKING:
+    from hftrain.data.encoder import Encoder
 
 
 @dataclass
@@ -21,6 +29,31 @@ class PreparedData:
     """The tokens that end the trained answers."""
     new_token_ids: list[int] = field(default_factory=list)
     """Tokens that the model has not learnt, whose embeddings must be trained."""
-    encoder: Any = None
+    tokenizer: Any = None
+    encoder: "Encoder | None" = None
+    """None for the ready examples of `dataset._target_`."""
     eval_records: Callable[[], Iterator[Record]] = field(default=lambda: iter(()))
     """Reads the held-out records again, for generation."""
+
+
+def ready_examples(entry: Target, tokenizer: Any) -> PreparedData:
+    """What `dataset._target_` returns."""
+    from transformers.trainer_utils import has_length
+
+    built = bind(entry, "dataset")()
+    splits = built if isinstance(built, dict) else {"train": built}
+    if "train" not in splits or (has_length(splits["train"]) and not len(splits["train"])):
+        raise UserError("dataset._target_ must return a dataset with examples, or {'train': ..., 'eval': ...}.")
+    train, held_out = splits["train"], splits.get("eval")
+    summary, sample = {}, []
+    if has_length(train):
+        summary = {"examples": len(train)}
+        # Items may be costly or randomly augmented, so only a datasets.Dataset is told apart by its content.
+        sample = [len(train), getattr(train, "_fingerprint", None)]
+    return PreparedData(
+        train=train,
+        eval=held_out if isinstance(held_out, dict) else {} if held_out is None else {"eval": held_out},
+        fingerprint=hashlib.sha256(json.dumps(sample).encode()).hexdigest(),
+        summary=summary,
+        tokenizer=tokenizer,
+    )

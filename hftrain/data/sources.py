@@ -4,7 +4,7 @@ import glob
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -28,6 +28,7 @@ from hftrain.rows.shapes import Shaper
 
 Part = Literal["train", "eval"]
 _DEFAULT_SPLITS = {"train": ("train",), "eval": ("validation", "valid", "val", "dev", "eval", "test")}
+_NAMES_A_SETTING = re.compile(r"data\.(columns|ignore|literal)|not evident")
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX)")
 _NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)(\.\w+)?", re.IGNORECASE)
 
@@ -45,6 +46,7 @@ class Source:
     config: SourceConfig
     files: list[File]
     purpose: Purpose = CHATS
+    skips_bad_rows: bool = False
 
     @property
     def label(self) -> str:
@@ -53,12 +55,12 @@ class Source:
 
     def columns(self) -> dict[str, str]:
         """The column that plays each part in the first good row."""
-        first = next(self.records(skip_row), None)
+        first = self._first_record()
         return first.parts if first else {}
 
     def unused_lines(self, unused: list[str], passed_on: bool) -> list[tuple[bool, str]]:
         """A sentence or two that list what is unused, each with whether that is probably a mistake."""
-        first = next(self.records(skip_row), None) if unused else None
+        first = self._first_record() if unused else None
         doubtful, advice = self._probably_forgotten(first, unused) if first else ([], "")
         lines = [(True, f"{self.label}{advice}")] if doubtful else []
         if others := [name for name in unused if not any(_within(field, name) for field in doubtful)]:
@@ -67,6 +69,8 @@ class Source:
         return lines
 
     def _probably_forgotten(self, first: Record, unused: list[str]) -> tuple[list[str], str]:
+        if self.purpose.own_columns:
+            return [], ""
         parts = first.parts
         details = missing_details(first.columns, [*parts.values(), *self.config.ignore])
         details = [field for field in details if any(_within(field, name) for name in unused)][:10]
@@ -81,7 +85,12 @@ class Source:
         if asked and parts.keys() == {"text", "label"}:
             pair = f"{override('text', asked[0])} {override('text_pair', parts['text'])}"
             return asked[:1], f": the text leaves out {asked[0]}. If the model needs that, set {pair}."
-        is_document = self.purpose == CHATS and parts.keys() == {"text"} and first.text is not None
+        is_document = (
+            self.purpose.label_is_an_answer
+            and self.purpose.text_may_be_a_dialogue
+            and parts.keys() == {"text"}
+            and first.text is not None
+        )
         if not (others and is_document) or self.config.columns.text:
             return [], ""
         return others, (
@@ -114,12 +123,23 @@ class Source:
                     yield index, number, RowError(row[0], cause)  # type: ignore[index]
             bookmark.position = bookmark.line = 0
 
-    def records(self, on_error: Callable[[RowError], None]) -> Iterator[Record]:
+    def records(self) -> Iterator[Record]:
         for _, _, record in self.read():
             if isinstance(record, RowError):
-                on_error(record)
+                self.bad_row(record)
             else:
                 yield record
+
+    def bad_row(self, error: RowError) -> None:
+        """Stop at a row that cannot be used, unless such rows are to be skipped."""
+        if self.skips_bad_rows:
+            return
+        if _NAMES_A_SETTING.search(str(error)):  # That is the remedy, and skipping would leave out every row.
+            raise error from None
+        raise UserError(f"{error}\nTo leave out such rows and count them, set data.skip_bad_rows=true.") from None
+
+    def _first_record(self) -> Record | None:
+        return next((record for _, _, record in self.read() if isinstance(record, Record)), None)
 
     def digest(self, sampled: bool = False) -> str:
         """Names the content and how it is read. `sampled` takes only the size and both ends of each file."""
@@ -145,14 +165,14 @@ def find_sources(data: DataConfig, part: Part = "train", purpose: Purpose = CHAT
         name = base = config.name or _default_name(config)
         while any(source.name == name for source in sources):
             name = f"{base}_{len(sources) + 1}" if name == base else f"{name}_"
-        sources.append(Source(name, config, _find_files(config, part), purpose))
+        sources.append(Source(name, config, _find_files(config, part), purpose, data.skip_bad_rows))
     return sources
 
 
 def read_records(data: DataConfig, part: Part = "train", purpose: Purpose = CHATS) -> Iterator[Record]:
     """The records of `data.train` or `data.eval` in file order, rows without an answer included."""
     for source in find_sources(data, part, purpose):
-        yield from source.records(skip_row if data.skip_bad_rows else refuse_row)
+        yield from source.records()
 
 
 def check_first_rows(data: DataConfig, purpose: Purpose = CHATS) -> None:
@@ -160,22 +180,10 @@ def check_first_rows(data: DataConfig, purpose: Purpose = CHATS) -> None:
     for part in ("train", "eval"):
         for config in data.sources(part):
             if not _is_url(config.path) and not _is_hub_id(config.path):
-                source = Source("", config, _find_files(config, part, quiet=True), purpose)
+                source = Source("", config, _find_files(config, part, quiet=True), purpose, data.skip_bad_rows)
                 for _, _, row in islice(source.read(), 1000):
-                    if isinstance(row, RowError) and not data.skip_bad_rows:
-                        refuse_row(row)
-
-
-def refuse_row(error: RowError) -> None:
-    if re.search(
-        r"data\.(columns|ignore|literal)|not evident", str(error)
-    ):  # The remedy is a setting, and skipping would leave out every row.
-        raise error from None
-    raise UserError(f"{error}\nTo leave out such rows and count them, set data.skip_bad_rows=true.") from None
-
-
-def skip_row(error: RowError) -> None:
-    log.debug("Skipped %s", error)
+                    if isinstance(row, RowError):
+                        source.bad_row(row)
 
 
 def _within(field: str, column: str) -> bool:

@@ -24,8 +24,10 @@ class Stream:
     content_fingerprint: str | None = None
     """Names the data that a saved position is valid for."""
 
-    def __init__(self, sources: list[Source], encoder: Encoder) -> None:
-        self.readers = [_Reader(source, encoder, index) for index, source in enumerate(sources)]
+    def __init__(self, sources: list[Source], encoder: Encoder, block_rows: int, seed: int | None) -> None:
+        """Each block of rows is shuffled by itself. Without a seed, the order is that of the files."""
+        seeds = [None if seed is None else f"{seed} {index}" for index in range(len(sources))]
+        self.readers = [_Reader(source, encoder, block_rows, own) for source, own in zip(sources, seeds, strict=True)]
         self._weights = [source.config.weight or 1.0 for source in sources]
 
     def __iter__(self) -> Iterator[Example]:
@@ -39,7 +41,8 @@ class Stream:
     def one_pass(self) -> Iterator[Example]:
         """Every example once, in file order."""
         for reader in self.readers:
-            for batch in encode_rows((row for _, _, row in reader.source.read()), reader.encoder, [], reader.unused):
+            rows = (row for _, _, row in reader.source.read())
+            for batch in encode_rows(reader.source, rows, reader.encoder, [], reader.unused):
                 yield from (example for _, example in batch)
 
     def state_dict(self) -> dict[str, Any]:
@@ -53,8 +56,8 @@ class Stream:
 class _Reader:
     """Encodes and shuffles a block of rows at a time. Its position is where the block starts, and an offset in it."""
 
-    def __init__(self, source: Source, encoder: Encoder, index: int) -> None:
-        self.source, self.encoder, self._index = source, encoder, index
+    def __init__(self, source: Source, encoder: Encoder, block_rows: int, seed: str | None) -> None:
+        self.source, self.encoder, self._block_rows, self._seed = source, encoder, block_rows, seed
         self.skipped: list[str] = []
         self.unused = Unused(source.config.ignore, encoder.passes_columns_on)
         self._counts: Counter[str] = Counter()
@@ -92,27 +95,25 @@ class _Reader:
         return example
 
     def _read_block(self) -> list[Example]:
-        config = self.encoder.config
         epoch = self._start[0]
         rows, characters = [], 0
         for file, number, row in self._rows:
             rows.append(row)
             characters += row.characters() if isinstance(row, Record) else 0
-            if len(rows) == config.data.shuffle_buffer or characters > _BLOCK_CHARACTERS:
+            if len(rows) == self._block_rows or characters > _BLOCK_CHARACTERS:
                 self._end = (epoch, file, number + 1, *self._bookmark.tell())
                 break
         else:
             self._end, self._rows = (epoch + 1, 0, 0, 0, 0), self.source.read(bookmark=self._bookmark)
         before, listed = self.encoder.counts.copy(), len(self.unused.names)
-        block = [
-            example for batch in encode_rows(rows, self.encoder, self.skipped, self.unused) for _, example in batch
-        ]
+        batches = encode_rows(self.source, rows, self.encoder, self.skipped, self.unused)
+        block = [example for batch in batches for _, example in batch]
         if any(self._start) and (more := list(self.unused.names)[listed:]):
             log.info("%s: not used for training either: %s.", self.source.label, ", ".join(more))
         if epoch == 0:
             self._report(self.encoder.counts - before)
-        if config.data.shuffle:
-            random.Random(f"{config.seed} {self._index} {self._start[:3]}").shuffle(block)
+        if self._seed:
+            random.Random(f"{self._seed} {self._start[:3]}").shuffle(block)
         return block
 
     def _report(self, counts: Counter[str]) -> None:

@@ -1,12 +1,14 @@
 """Load the tokenizer, with the chat template and the tokens that the config asks for."""
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from hftrain.chat.template import ChatTemplate
 from hftrain.chat.tokens import own_prefix
-from hftrain.config.schema import Config
+from hftrain.config.schema import ModelConfig
+from hftrain.config.section import Target
 from hftrain.config.targets import bind
 from hftrain.console import log
 from hftrain.errors import UserError
@@ -26,10 +28,18 @@ DEFAULT_TEMPLATE = """\
 _CONTROL_STRING = re.compile(r"<[|｜][^<>\s]+>|<[^<>\s]+[|｜]>|<(?:start|end)_of_\w+>")
 
 
-def load_tokenizer(config: Config) -> Any:
-    model = config.model
-    if config.tokenizer:
-        tokenizer = bind(config.tokenizer, "tokenizer")()
+@dataclass
+class LoadedTokenizer:
+    tokenizer: Any
+    new_token_ids: list[int]
+    """Tokens that the model has not learnt."""
+    has_default_template: bool
+
+
+def load_tokenizer(model: ModelConfig, own: Target | None = None, needs_template: bool = False) -> LoadedTokenizer:
+    """`own` is `tokenizer._target_`. With `needs_template`, a tokenizer without a chat template gets a plain one."""
+    if own:
+        tokenizer = bind(own, "tokenizer")()
     elif model.name:
         tokenizer = _from_pretrained(model.name, "model.name", model.revision, model.trust_remote_code)
     else:
@@ -43,16 +53,15 @@ def load_tokenizer(config: Config) -> Any:
             *_read_template(model.chat_template, model.trust_remote_code),
             for_tools=model.template_tokens == "all",
         )
-    elif not tokenizer.chat_template and config.method.model == "causal_lm" and tokenizer.eos_token:
+    if gets_default := bool(needs_template and not tokenizer.chat_template and tokenizer.eos_token):
         tokenizer.chat_template = ("{{- bos_token }}\n" if own_prefix(tokenizer) else "") + DEFAULT_TEMPLATE
-        tokenizer.hftrain_default_template = True
     if tokenizer.pad_token is None:
         # Labels come from positions in the text, never from a token's id, so EOS is safe as padding.
         if (pad := tokenizer.eos_token or tokenizer.unk_token) is None:
             new_tokens.append(pad := "<|pad|>")
         tokenizer.add_special_tokens({"pad_token": pad})
-    tokenizer.hftrain_new_token_ids = sorted(set(tokenizer.convert_tokens_to_ids([*new_tokens, *model.new_tokens])))
-    return tokenizer
+    new_ids = sorted(set(tokenizer.convert_tokens_to_ids([*new_tokens, *model.new_tokens])))
+    return LoadedTokenizer(tokenizer, new_ids, gets_default)
 
 
 def _from_pretrained(name: str, key: str, revision: str | None, trust_remote_code: bool) -> Any:

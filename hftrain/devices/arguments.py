@@ -32,34 +32,59 @@ _GATHER = "stage3_gather_16bit_weights_on_model_save"
 _NOT_FOR_STEP_TRAINER = ("train_sampling_strategy", "ignore_data_skip", "parallelism_config")
 
 
-def build_arguments(config: Config, splits_steps: bool) -> Any:
+# A run's settings for these mean nothing when its model is only scored, perhaps on other devices.
+_ONLY_FOR_TRAINING = (
+    *("deepspeed", "fsdp", "gradient_accumulation", "report_to", "save_", "load_best", "precompute_ref"),
+    *("metric_for_best", "eval_strategy", "eval_steps", "eval_on_start", "use_vllm"),
+)
+
+
+def training_arguments(config: Config, splits_steps: bool) -> Any:
     """`splits_steps` says that the trainer divides each step into micro-batches itself."""
-    check_launch()
     cls = locate(config.method.arguments, "method.arguments")
     given = checked_args(cls, config.args)
     for name in _NOT_FOR_STEP_TRAINER if splits_steps else ():
         if name in given:
             raise UserError(f"args.{name} does not apply: a step's examples follow from seed and data.shuffle alone.")
-    values = _DEFAULTS | _hardware_defaults(config, given) | given | _batch_settings(config, cls, given, splits_steps)
+    values = given | _batch_settings(config.train_batch_size, cls, given, splits_steps)
     if not splits_steps and not config.data.shuffle:
         values.setdefault("train_sampling_strategy", "sequential")
     if values.get("dataloader_num_workers") and not config.dataset:
         # A scheduler signals every process, and a worker's death would end the run before it has saved.
         log.warning("args.dataloader_num_workers is not used, because the examples are already tokenized.")
         values = {name: value for name, value in values.items() if not name.startswith(_WORKER_ARGS)}
-    _check_requirements(config, values)
-    _prepare_engine(values)
     # Whether there is eval data is known only later, and the process group must exist before then.
     values.setdefault("eval_strategy", "steps" if "eval_steps" in given else "epoch")
-    values |= saving_arguments(config.args)
-    try:
-        args = cls(**values, output_dir=config.output_dir, seed=config.seed)
-    except (ValueError, TypeError, ImportError) as error:
-        raise UserError(f"args: {error}") from error
+    values |= saving_arguments(config.args) | {"output_dir": config.output_dir, "seed": config.seed}
+    args = _build(cls, values, config.model.dtype)
+    if config.model.dtype == "float16" and config.peft.name == "none" and engine_name() != "deepspeed":
+        raise UserError("float16 weights cannot be trained. Remove model.dtype: a GPU computes in 16 bits anyway.")
     keep_credentials_unsaved(args, config.args)
     zero = args.deepspeed_plugin
     if zero and zero.zero_stage == 3 and not zero.hf_ds_config.is_true(f"zero_optimization.{_GATHER}"):
         raise UserError(f"ZeRO-3 would save no weights. Set {_GATHER} (in an Accelerate file, zero3_save_16bit_model).")
+    return args
+
+
+def evaluation_arguments(config: Config, keeps_batch: bool, scratch: str) -> Any:
+    """`keeps_batch` is for a loss that depends on the size of a pass. Every Trainer makes a folder, in `scratch`."""
+    cls = locate(config.method.arguments, "method.arguments")
+    left_out = _ONLY_FOR_TRAINING if keeps_batch else (*_ONLY_FOR_TRAINING, "per_device_train")
+    given = checked_args(cls, {name: value for name, value in config.args.items() if not name.startswith(left_out)})
+    batch = _batch_settings(config.train_batch_size if keeps_batch else world_size(), cls, given, splits_steps=False)
+    return _build(cls, given | batch | {"output_dir": scratch, "seed": config.seed}, config.model.dtype)
+
+
+def _build(cls: type, given: dict[str, Any], dtype: str) -> Any:
+    check_launch()
+    values = _DEFAULTS | _hardware_defaults(dtype, given) | given
+    if values.get("use_liger_kernel") and not importlib.util.find_spec("liger_kernel"):
+        raise missing_extra("args.use_liger_kernel", "liger")
+    _prepare_engine(values)
+    try:
+        args = cls(**values)
+    except (ValueError, TypeError, ImportError) as error:
+        raise UserError(f"args: {error}") from error
     if args.n_gpu > 1:  # Trainer would use DataParallel, which is slow and cannot split a packed row.
         log.warning("Using 1 of %d GPUs. To use them all, start with: accelerate launch -m hftrain", args.n_gpu)
         args._n_gpu = 1
@@ -88,25 +113,25 @@ def checked_args(cls: type, given: dict[str, Any]) -> dict[str, Any]:
     return values
 
 
-def _hardware_defaults(config: Config, given: dict[str, Any]) -> dict[str, Any]:
+def _hardware_defaults(dtype: str, given: dict[str, Any]) -> dict[str, Any]:
     use_cpu = given.get("use_cpu", not torch.accelerator.is_available())
     on_cuda = not use_cpu and torch.cuda.is_available()
     modern = on_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
-    if "bf16" in given or given.get("fp16") or config.model.dtype == "float32":
+    if "bf16" in given or given.get("fp16") or dtype == "float32":
         precision = os.environ["ACCELERATE_MIXED_PRECISION"] = "no"
     elif precision == "no" and on_cuda:  # A bare `accelerate launch` also says "no".
-        precision = "bf16" if modern and config.model.dtype != "float16" else "fp16"
+        precision = "bf16" if modern and dtype != "float16" else "fp16"
     defaults = {"use_cpu": use_cpu, "bf16": precision == "bf16", "fp16": precision == "fp16"}
-    if modern and not torch.version.hip and config.model.dtype != "float32":
+    if modern and not torch.version.hip and dtype != "float32":
         defaults["tf32"] = True
     return defaults
 
 
-def _batch_settings(config: Config, cls: type, given: dict[str, Any], splits_steps: bool) -> dict[str, int]:
+def _batch_settings(batch_size: int, cls: type, given: dict[str, Any], splits_steps: bool) -> dict[str, int]:
     # For GRPO, train_batch_size counts prompts, and the other settings count their completions.
     group = given.get("num_generations") or getattr(cls, "num_generations", 1)
-    total, ranks = config.train_batch_size * group, world_size()
+    total, ranks = batch_size * group, world_size()
     size, steps = given.get("per_device_train_batch_size"), given.get("gradient_accumulation_steps")
     stated = [f"args.{name}={given[name]}" for name in given if name.startswith(("per_device_train", "gradient_acc"))]
     factor = (size or 1) * (steps or 1) * ranks
@@ -116,7 +141,7 @@ def _batch_settings(config: Config, cls: type, given: dict[str, Any], splits_ste
         unit = math.lcm(factor, group)
         fitting = (unit if size and steps else -(-total // unit) * unit) // group
         raise UserError(
-            f"train_batch_size={config.train_batch_size} does not fit {', '.join([*stated, f'{ranks} process(es)'])}. "
+            f"train_batch_size={batch_size} does not fit {', '.join([*stated, f'{ranks} process(es)'])}. "
             f"It counts the examples of a step over all devices. Set train_batch_size={fitting}"
             f"{', or remove the other batch settings' if stated else ''}."
         )
@@ -125,13 +150,6 @@ def _batch_settings(config: Config, cls: type, given: dict[str, Any], splits_ste
     share = total // ranks
     size = size or (share // steps if steps else max(count for count in range(1, 9) if share % count == 0))
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": share // size}
-
-
-def _check_requirements(config: Config, values: dict[str, Any]) -> None:
-    if values.get("use_liger_kernel") and not importlib.util.find_spec("liger_kernel"):
-        raise missing_extra("args.use_liger_kernel", "liger")
-    if config.model.dtype == "float16" and config.peft.name == "none" and engine_name() != "deepspeed":
-        raise UserError("float16 weights cannot be trained. Remove model.dtype: a GPU computes in 16 bits anyway.")
 
 
 def _prepare_engine(values: dict[str, Any]) -> None:

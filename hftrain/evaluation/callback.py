@@ -6,29 +6,29 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from hftrain.config.evaluation import METRICS
-from hftrain.config.schema import Config
+from hftrain.config.evaluation import METRICS, EvaluationConfig
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.evaluation.randomness import RandomState
-from hftrain.evaluation.reply_metrics import Task
+from hftrain.evaluation.reply_metrics import ReplyMetrics
 
 
-def task_callbacks(config: Config, tokenizer: Any, data: Any, trainer: Any) -> list[TrainerCallback]:
+def metric_callbacks(
+    settings: EvaluationConfig, replies: ReplyMetrics | None, trainer: Any, may_score_first: bool
+) -> list[TrainerCallback]:
     """Add these before any callback that reads the metrics of an evaluation."""
-    settings, args = config.evaluation, trainer.args
+    args = trainer.args
     watched = (args.metric_for_best_model or "loss").removeprefix("eval_")
     if watched in METRICS and watched not in settings.metrics:
         raise UserError(f"args.metric_for_best_model={watched} is not computed. Add evaluation.metrics=[{watched}].")
-    if (settings.names or settings.patience) and not data.eval:
-        key = "metrics" if settings.metrics else "functions" if settings.functions else "patience"
-        raise UserError(f"evaluation.{key} needs eval data. Set data.eval, or hold some out with data.eval_fraction.")
+    if settings.patience and trainer.eval_dataset is None:
+        raise UserError("evaluation.patience needs eval data. Set data.eval, or hold some out with data.eval_fraction.")
     if settings.patience and args.eval_strategy == "no":
         raise UserError("evaluation.patience needs evaluations. Set args.eval_strategy to epoch or steps.")
     callbacks: list[TrainerCallback] = []
-    if settings.names:
-        callbacks.append(TaskMetrics(Task(config, tokenizer, data, settings.max_examples), trainer))
-        if "eval_on_start" not in config.args and args.eval_strategy != "no":
+    if replies:
+        callbacks.append(ScoreReplies(replies, trainer))
+        if may_score_first and args.eval_strategy != "no":
             args.eval_on_start = True
             callbacks.append(UndoFirstEvaluation())
     if settings.patience:
@@ -36,16 +36,16 @@ def task_callbacks(config: Config, tokenizer: Any, data: Any, trainer: Any) -> l
     return callbacks
 
 
-class TaskMetrics(TrainerCallback):
-    def __init__(self, task: Task, trainer: Any) -> None:
-        self.task, self.trainer = task, trainer
+class ScoreReplies(TrainerCallback):
+    def __init__(self, replies: ReplyMetrics, trainer: Any) -> None:
+        self.replies, self.trainer = replies, trainer
         self.scored_step = -1
         self.scores: dict[str, float] = {}
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
         if self.scored_step != state.global_step:  # A plain Trainer calls this once for each eval source.
             started, random_state = time.perf_counter(), RandomState()
-            self.scores = self.task.score(self.task.answer(self.trainer))
+            self.scores = self.replies.score(self.replies.answer(self.trainer))
             random_state.restore()  # A user's function may draw numbers.
             self.scored_step = state.global_step
             self.trainer.log(self.scores | {"eval_generation_runtime": round(time.perf_counter() - started, 3)})

@@ -1,6 +1,5 @@
 """The held-out prompts: have a Trainer's model answer them, and score the replies."""
 
-import inspect
 import json
 import numbers
 import random
@@ -12,39 +11,64 @@ import numpy as np
 from accelerate.utils import broadcast_object_list, gather_object
 from transformers.integrations import is_deepspeed_zero3_enabled
 
-from hftrain.chat.prompts import Prompts, Question
+from hftrain.chat.prompts import Question
+from hftrain.config.calling import UserFunction
+from hftrain.config.evaluation import EvaluationConfig
 from hftrain.config.schema import Config
-from hftrain.config.targets import accepts, bind
 from hftrain.console import is_main_process, log
+from hftrain.data.encoder import Encoder
+from hftrain.data.prepared import PreparedData
 from hftrain.devices.engine import engine_name
 from hftrain.errors import UserError
 from hftrain.evaluation import scores
 from hftrain.generation.sampling import Reply, generate
+from hftrain.models.kinds import kind_of
 from hftrain.records import Record
 
 _UNKNOWN_REPLY_TOKENS = 256
 _NEED_REFERENCE = ("exact_match", "final_number", "chrf", "bleu")
 
 
-def can_generate(config: Config, tokenizer: Any) -> bool:
-    return config.method.model == "causal_lm" and tokenizer is not None and config.dataset is None
-
-
-class Task:
-    def __init__(self, config: Config, tokenizer: Any, data: Any, limit: int | None) -> None:
-        self.settings, self.tokenizer, self.trained_stops = config.evaluation, tokenizer, data.stop_token_ids
-        if not can_generate(config, tokenizer):
+class ReplyMetrics:
+    @classmethod
+    def of(cls, config: Config, data: PreparedData, limit: int | None) -> "ReplyMetrics":
+        """`limit` is the most prompts to answer."""
+        if not (data.encoder and kind_of(config.method.model).generates):
             what = "dataset._target_" if config.dataset else f"method={config.method.name}"
             raise UserError(
                 f"Task metrics score generated replies, which {what} has none of. Remove evaluation.metrics and "
                 "evaluation.functions."
             )
-        self.functions = {name: _bind(entry, name) for name, entry in self.settings.functions.items()}
-        self.prompts = Prompts(config, tokenizer)
-        records = _sample((record for record in data.eval_records() if record.prompt_and_reference()[0]), limit)
-        self.questions = [self.prompts.question(record) for record in records]
+        if config.evaluation.names and not data.eval:
+            key = "metrics" if config.evaluation.metrics else "functions"
+            raise UserError(
+                f"evaluation.{key} needs eval data. Set data.eval, or hold some out with data.eval_fraction."
+            )
+        records = _sample(
+            (record for record in data.eval_records() if record.values or record.prompt_and_reference()[0]), limit
+        )
+        return cls(
+            config.evaluation, data.encoder, records, data.stop_token_ids, config.args.get("max_completion_length")
+        )
+
+    def __init__(
+        self, settings: EvaluationConfig, encoder: Encoder, records: list[Record], stops: list[int], sampled: int | None
+    ) -> None:
+        """`stops` end the trained answers. `sampled` is the length of the completions that training samples, if any."""
+        self.settings, self.prompts, self.trained_stops = settings, encoder.prompts, stops
+        self.functions = {
+            name: UserFunction.of(each, f"evaluation.functions.{name}") for name, each in settings.functions.items()
+        }
+        for function in self.functions.values():
+            function.check(["prompt", "row"], ["reply", "reference"])
+        self.questions = list(map(encoder.ask_or_refuse, records))
         self._check_questions()
-        self.max_new_tokens = self.settings.max_new_tokens or self._usual_reply_tokens(config)
+        self.max_new_tokens = (
+            self.settings.max_new_tokens
+            or (encoder.imitates_answers and self._reference_tokens())
+            or sampled
+            or _UNKNOWN_REPLY_TOKENS
+        )
 
     def _check_questions(self) -> None:
         if self.settings.names and not self.questions:
@@ -65,12 +89,11 @@ class Task:
                         "has none. Mend the row, or choose another metric."
                     )
 
-    def _usual_reply_tokens(self, config: Config) -> int:
-        """Only under SFT does a reply come to look like its reference."""
+    def _reference_tokens(self) -> int:
+        """Room for a reply that is somewhat longer than any reference; 0 if there are none."""
         answers = [_whole_answer(question) for question in self.questions if question.reference is not None]
-        if config.method.name != "sft" or not answers:
-            return config.args.get("max_completion_length") or _UNKNOWN_REPLY_TOKENS
-        return max(map(len, self.tokenizer(answers, add_special_tokens=False)["input_ids"])) * 3 // 2 + 8
+        ids = self.prompts.tokenizer(answers, add_special_tokens=False)["input_ids"] if answers else None
+        return max(map(len, ids)) * 3 // 2 + 8 if ids else 0
 
     def answer(self, trainer: Any, on_batch: Callable[[int], None] | None = None) -> list[Reply]:
         """Every rank answers a share of the prompts, and gets all the replies."""
@@ -126,7 +149,7 @@ class Task:
             else:
                 results[name] = fmean(map(getattr(scores, name), texts, references))
         for name, function in self.functions.items():
-            values = [_call(function, name, text, asked) for text, asked in zip(texts, self.questions, strict=True)]
+            values = [_call(function, text, asked) for text, asked in zip(texts, self.questions, strict=True)]
             counted = [value for value in values if value is not None]
             if not counted:
                 log.warning("evaluation.functions.%s returned None for every reply.", name)
@@ -155,28 +178,11 @@ def _without_reasoning(reply: str, reference: str) -> str:
     return reply if "</think>" in reference else reply.rpartition("</think>")[2].strip()
 
 
-def _bind(entry: Any, name: str) -> Callable[..., Any]:
-    key = f"evaluation.functions.{name}"
-    function = bind(entry, key)
-    try:
-        inspect.signature(function).bind("", "", **dict.fromkeys(_extras(function)))
-    except TypeError as error:
-        raise UserError(f"{key}: its target must take (reply, reference), but: {error}.") from error
-    except ValueError:  # Some built-in functions have no signature.
-        pass
-    return function
-
-
-def _extras(function: Callable[..., Any]) -> list[str]:
-    return [name for name in ("prompt", "row") if accepts(function, name)]
-
-
-def _call(function: Callable[..., Any], name: str, reply: str, question: Question) -> float | None:
-    offered = {"prompt": question.messages, "row": question.record.columns}
-    value = function(reply, question.reference, **{key: offered[key] for key in _extras(function)})
+def _call(function: UserFunction, reply: str, question: Question) -> float | None:
+    value = function(reply, question.reference, prompt=question.messages, row=question.record.columns)
     if value is not None and not isinstance(value, numbers.Real | np.bool_):
         raise UserError(
-            f"evaluation.functions.{name} returned {value!r:.80} for {question.record.place}. Return a number, or None "
+            f"{function.key} returned {value!r:.80} for {question.record.place}. Return a number, or None "
             "to leave a reply out."
         )
     return None if value is None else float(value)

@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch.nn import functional
 from hftrain.batching.loader import Step
 from hftrain.batching.trainer import MicroBatch, StepTrainer
 from hftrain.data.encoder import IDS, Encoder
-from hftrain.data.padding import pad, pad_inputs
+from hftrain.data.padding import pad_examples
 from hftrain.errors import UserError
 from hftrain.records import IGNORE, BadRow, Example, Record
 from hftrain.rows.hints import column_hint
@@ -51,10 +52,8 @@ class MlmEncoder(Encoder):
 
     def _given(self, record: Record) -> list[Example]:
         ids, labels, limit = record.input_ids or [], record.labels or [], self.max_length
-        if len(ids) > limit:
-            if not self.keeps_long_row(len(ids)):
-                return []
-            self.counts["truncated"] += 1
+        if self.overflow(len(ids)) == "drop":
+            return []
         return [{"input_ids": ids[:limit], "token_type_ids": [], "labels": labels[:limit]}]
 
     def _tokenized(self, record: Record) -> list[Example]:
@@ -66,15 +65,17 @@ class MlmEncoder(Encoder):
                 hint = column_hint(record.columns, ("text",))
                 raise BadRow(f"method=mlm_u needs a text, or a prompt and a completion. {hint}")
             texts = ["\n\n".join(turn["content"] for turn in prompt), answer]
-        options: dict[str, Any] = {"split_special_tokens": self.config.data.special_tokens == "text", "verbose": False}
+        options: dict[str, Any] = {"split_special_tokens": self.escaping.enabled, "verbose": False}
         batch = [[text] for text in texts]
         tokens = self.tokenizer(*batch, **options)
-        if (length := len(tokens["input_ids"][0])) > self.max_length:
-            if not self.keeps_long_row(length):
-                return []
-            split = len(texts) == 1 and self.config.data.overflow != "truncate"
-            self.counts["split" if split else "truncated"] += 1
-            options |= {"truncation": True, "max_length": self.max_length, "return_overflowing_tokens": split}
+        if (outcome := self.overflow(len(tokens["input_ids"][0]), may_split=len(texts) == 1)) == "drop":
+            return []
+        if outcome != "fits":
+            options |= {
+                "truncation": True,
+                "max_length": self.max_length,
+                "return_overflowing_tokens": outcome == "split",
+            }
             tokens = self.tokenizer(*batch, **options)
         return [
             {
@@ -100,7 +101,9 @@ class MlmTrainer(StepTrainer):
     def __init__(
         self, *, rate: Annotated[float, Field(gt=0, le=1)] | None = None, scale_loss: bool = False, **kwargs: Any
     ) -> None:
-        super().__init__(data_collator=self.pad_examples, **kwargs)
+        super().__init__(
+            data_collator=partial(pad_examples, pad_token_id=kwargs["processing_class"].pad_token_id), **kwargs
+        )
         self.rate, self.scale_loss = rate, scale_loss
 
     def training_step(self, model: nn.Module, inputs: Step, num_items_in_batch: Any = None) -> Tensor:
@@ -123,12 +126,6 @@ class MlmTrainer(StepTrainer):
         if self.scale_loss:
             return len(examples)
         return sum(len(example["labels"]) - example["labels"].count(IGNORE) for example in examples)
-
-    def pad_examples(self, examples: Sequence[Example]) -> dict[str, Tensor]:
-        inputs = pad_inputs([example["input_ids"] for example in examples], self.processing_class.pad_token_id)
-        if any(example.get("token_type_ids") for example in examples):
-            inputs["token_type_ids"] = pad([e["token_type_ids"] or [0] * len(e["input_ids"]) for e in examples])
-        return inputs | {"labels": pad([example["labels"] for example in examples], IGNORE)}
 
     def summed_loss(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         inputs = dict(batch.inputs)

@@ -20,15 +20,13 @@ class RewardEncoder(PairEncoder):
     schema = pa.schema({"chosen_ids": IDS, "rejected_ids": IDS})
 
     @property
-    def model_settings(self) -> dict[str, Any]:
+    def model_settings(self) -> dict[str, Any]:  # type: ignore[override]
         return {"id2label": {0: "reward"}, "label2id": {"reward": 0}, "pad_token_id": self.tokenizer.pad_token_id}
 
     def pair(self, record: Record, prompt: list[Message], *answers: list[Message]) -> list[list[int]]:
         sides = [self._whole(record, prompt, answer) for answer in answers]
-        if (longest := max(map(len, sides))) > self.max_length:
-            if not self.keeps_long_row(longest):
-                return []
-            self.counts["truncated"] += 1
+        if self.overflow(max(map(len, sides))) == "drop":
+            return []
         return [ids[: self.max_length] for ids in sides]
 
     def _whole(self, record: Record, prompt: list[Message], answer: list[Message]) -> list[int]:
@@ -36,8 +34,7 @@ class RewardEncoder(PairEncoder):
             return self.chat_tokens(record, prompt, answer)[0]
         record.leave_all_but_words()
         text = "\n\n".join(turn["content"] for turn in prompt + answer)
-        as_text = self.config.data.special_tokens == "text"
-        return self.tokenizer(text, split_special_tokens=as_text, verbose=False)["input_ids"]
+        return self.tokenizer(text, split_special_tokens=self.escaping.enabled, verbose=False)["input_ids"]
 
     def sequences(self, example: Example) -> list[Tokens]:
         return [answered(example[side], []) for side in self.schema.names]
@@ -50,6 +47,7 @@ class RewardArguments(TrlDefaults, trl.RewardConfig):
 
 class RewardTrainer(TrlMethod, trl.RewardTrainer):
     evaluation_repeats = True
+    has_reference = False
 
     @classmethod
     def check_config(cls, config: Config) -> None:

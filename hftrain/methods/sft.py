@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from hftrain.batching.trainer import StepTrainer
@@ -28,6 +27,8 @@ from hftrain.rows.unused import is_labelled_false
 
 class SftEncoder(Encoder):
     """Examples from chats, from documents, and from rows that are already tokens."""
+
+    imitates_answers = True
 
     def settings(self) -> Any:
         return self.config.method.name
@@ -91,7 +92,7 @@ class SftEncoder(Encoder):
             if record.chosen:
                 self.counts["chosen_only"] += 1
             return record.messages + (record.chosen or [])
-        if record.label is None or self.config.method.name != "sft" or record.is_document:
+        if record.label is None or record.is_document:
             return None
         self.counts["label_as_answer"] += 1
         if isinstance(record.columns.copy().get(record.parts.get("label", "")), dict | list):
@@ -141,16 +142,18 @@ class SftEncoder(Encoder):
                 examples.append({"input_ids": ids[: self.max_length], "labels": labels[: self.max_length]})
             else:
                 try:
-                    examples += self._shorten(ids, labels, is_chat) if self.keeps_long_row(len(ids)) else []
+                    examples += self._shorten(ids, labels, is_chat)
                 except BadRow as cause:
                     return cause
         return examples
 
     def _shorten(self, ids: list[int], labels: list[int], is_chat: bool) -> list[Example]:
-        limit, policy = self.max_length, self.config.data.overflow
-        is_document = not is_chat and IGNORE not in labels[1:]
-        if policy == "split" or (policy == "auto" and is_document):
-            self.counts["split"] += 1
+        limit = self.max_length
+        may_split = self.config.data.overflow == "split" or (not is_chat and IGNORE not in labels[1:])
+        outcome = self.overflow(len(ids), 0 if _teaches(labels[:limit]) else limit, may_split)
+        if outcome == "drop":
+            return []
+        if outcome == "split":
             # A piece starts with the last token of the one before, so every token is predicted exactly once.
             pieces = [
                 {
@@ -160,10 +163,6 @@ class SftEncoder(Encoder):
                 for at in range(0, len(ids) - 1, limit - 1)
             ]
             return [piece for piece in pieces if _teaches(piece["labels"])]
-        if not _teaches(labels[:limit]):
-            self.counts["dropped_prompt_too_long"] += 1
-            return []
-        self.counts["truncated"] += 1
         if labels[limit - 1] != IGNORE and labels[limit] != IGNORE:
             self.counts["lost_stop_token"] += 1
         return [{"input_ids": ids[:limit], "labels": labels[:limit]}]
@@ -207,7 +206,9 @@ class SftTrainer(StepTrainer):
         return part or (pack_row if self.forward.kernel else pad_batch)([FILLER])
 
     def summed_loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.target_losses(model, batch)[0].sum()
+        losses, owners = self.target_losses(model, batch)
+        self.note_losses(owners, losses)
+        return losses.sum()
 
     def target_losses(self, model: nn.Module, batch: Batch) -> tuple[Tensor, np.ndarray]:
         """Losses, and the example of each. A trunk runs before its first row, and its losses count with its last."""
@@ -221,15 +222,3 @@ class SftTrainer(StepTrainer):
         if not batch.ends_trunk:
             return losses, batch.owners
         return torch.cat([trunk.states.pop("losses"), losses]), np.concatenate([trunk.owners, batch.owners])
-
-    def example_losses(self, dataset: Any) -> list[tuple[float, int]]:
-        """Each example's summed loss and its number of supervised tokens."""
-        results: list[tuple[float, int]] = []
-        for examples in self.eval_chunks(dataset):
-            sums = np.zeros(len(examples))
-            for batch, _ in self.own_batches(examples):
-                losses, owners = self.target_losses(self.model, batch)
-                np.add.at(sums, owners, losses.cpu().numpy())
-            counts = [count_targets([example]) for example in examples]
-            results += zip(np.sum(gather_object([sums]), axis=0).tolist(), counts, strict=True)
-        return results

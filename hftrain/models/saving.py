@@ -9,13 +9,15 @@ from omegaconf import OmegaConf
 from transformers import TrainerCallback
 
 from hftrain.config.schema import ModelConfig
+from hftrain.models.kinds import ModelKind
 from hftrain.models.source import CONFIG_CHANGES, adapter_base, model_json, resolve_model
 
 
 class SaveModelSettings(TrainerCallback):
     """PEFT saves no stop tokens, classifier's labels or changes to the base model's config with an adapter."""
 
-    def __init__(self, settings: ModelConfig) -> None:
+    def __init__(self, settings: ModelConfig, kind: ModelKind) -> None:
+        self.has_new_head = kind.new_head and not settings.target
         name = None if settings.target else resolve_model(str(settings.name))
         inherited = (
             model_json(name, CONFIG_CHANGES, settings.revision)
@@ -40,5 +42,5 @@ class SaveModelSettings(TrainerCallback):
             (folder / CONFIG_CHANGES).write_text(json.dumps(self.changes, indent=2))
         if settings := getattr(model, "generation_config", None):
             settings.to_json_file(folder / "generation_config.json")
-        elif isinstance(model, peft.PeftModelForSequenceClassification):
+        elif self.has_new_head or isinstance(model, peft.PeftModelForSequenceClassification):
             model.config.save_pretrained(folder)

@@ -10,12 +10,6 @@ from hftrain.errors import UserError
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIG_CHANGES = "config_changes.json"
 """Beside an adapter: the `model.config` settings that its base model had in training."""
-# For each kind of model: its Auto class, its PEFT task, and how to describe it.
-KINDS = {
-    "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM", "a causal language model, such as SmolLM2, Llama or GPT-2"),
-    "masked_lm": ("AutoModelForMaskedLM", None, "a masked language model, such as BERT or RoBERTa"),
-    "sequence_classification": ("AutoModelForSequenceClassification", "SEQ_CLS", "a text encoder or decoder"),
-}
 # The text halves that AutoModelForCausalLM takes from these families, and then does not know on their own.
 _PARENT_FAMILIES = {"mllama_text_model": "mllama", "emu3_text_model": "emu3"}
 
@@ -30,6 +24,12 @@ def resolve_model(name: str) -> str:
     if path.is_file() or (not path.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1)):
         raise UserError(f"'{name}' is not a folder or a Hub id. Give a model's folder, or an id such as org/model.")
     return str(path) if path.is_dir() else name
+
+
+def settings_folder(name: str) -> str:
+    """A checkpoint's ema/ holds only weights. Their labels and other settings are in the checkpoint."""
+    path = Path(name)
+    return str(path.parent) if path.name == "ema" and (path.parent / "trainer_state.json").is_file() else name
 
 
 def adapter_base(name: str, revision: str | None = None) -> str | None:

@@ -12,21 +12,49 @@ import peft
 import torch
 import transformers
 
-from hftrain.config.schema import Config
+from hftrain.config.schema import ModelConfig, PeftConfig
 from hftrain.devices.engine import engine_name, is_sharded
 from hftrain.errors import UserError, did_you_mean, missing_extra
-from hftrain.models.load import grow_embeddings, head_modules, load_weights, merged
+from hftrain.models.kinds import ModelKind
+from hftrain.models.load import grow_embeddings, head_modules, load_model_config, load_saved, load_weights, own_module
 from hftrain.models.lora_targets import explained, fit_targets, report_frozen_experts
-from hftrain.models.source import KINDS, resolve_model
+from hftrain.models.merging import merged
+from hftrain.models.source import resolve_model
 
 
-def weight_dtype(config: Config, args: Any) -> torch.dtype:
-    """Trained weights stay float32 under mixed precision, since small updates vanish in 16 bits."""
-    if config.model.dtype != "auto":
-        return getattr(torch, config.model.dtype)
-    if config.peft.name == "none" or not (args.bf16 or args.fp16):
-        return torch.float32
-    return torch.bfloat16 if args.bf16 else torch.float16
+@dataclasses.dataclass(frozen=True)
+class ModelPlan:
+    """All that decides the model at the start of a run."""
+
+    kind: ModelKind
+    settings: ModelConfig
+    peft: PeftConfig
+    head: dict[str, Any] = dataclasses.field(default_factory=dict)
+    """What the data adds to the model's config, such as a classifier's labels."""
+    vocabulary: int = 0
+    """How many tokens need an embedding, if some are new."""
+    new_token_ids: Sequence[int] = ()
+    stop_token_ids: Sequence[int] = ()
+
+    def model_config(self) -> Any:
+        model_config = load_model_config(self.settings)
+        model_config.update(self.head)
+        return model_config
+
+    def dtype(self, args: Any) -> torch.dtype:
+        """Trained weights stay float32 under mixed precision, since small updates vanish in 16 bits."""
+        if self.settings.dtype != "auto":
+            return getattr(torch, self.settings.dtype)
+        if self.peft.name == "none" or not (args.bf16 or args.fp16):
+            return torch.float32
+        return torch.bfloat16 if args.bf16 else torch.float16
+
+    def loading_options(self, args: Any) -> dict[str, Any]:
+        """For `from_pretrained`: the precision and the kernels."""
+        options: dict[str, Any] = {"dtype": self.dtype(args)}
+        if self.settings.attn_implementation:
+            options["attn_implementation"] = self.settings.attn_implementation
+        return options | (_quantisation(self.dtype(args), args.device) if self.peft.name == "qlora" else {})
 
 
 def adapter_learning_rate(model_config: Any) -> float:
@@ -35,52 +63,58 @@ def adapter_learning_rate(model_config: Any) -> float:
     return round(2e-4 * min(max(4096 / width, 1), 5), 5)
 
 
-def load_trainable(
-    config: Config, args: Any, model_config: Any, vocabulary: int, new_token_ids: Sequence[int], weights_from: Any
-) -> Any:
-    settings, dtype = config.model, weight_dtype(config, args)
-    options = {"config": model_config, "dtype": dtype, "trust_remote_code": settings.trust_remote_code}
-    if settings.attn_implementation:
-        options["attn_implementation"] = settings.attn_implementation
-    if config.method.model == "sequence_classification":
+def build_model(plan: ModelPlan, args: Any, weights_from: str | Path | None = None) -> Any:
+    """`weights_from` is a folder whose weights replace those of `model.name`."""
+    if not plan.settings.target:
+        model = _from_pretrained(plan, args, weights_from)
+        _set_stop_tokens(model, plan.stop_token_ids)
+        return model
+    if weights_from and plan.peft.name != "none":
+        raise UserError("An adapter on model._target_ cannot start from saved weights. Resume its run instead.")
+    model = load_saved(weights_from, plan.kind, plan.settings) if weights_from else own_module(plan.settings)
+    return add_adapter(model, plan)
+
+
+def _from_pretrained(plan: ModelPlan, args: Any, weights_from: str | Path | None) -> Any:
+    settings, model_config = plan.settings, plan.model_config()
+    options = plan.loading_options(args) | {"config": model_config, "trust_remote_code": settings.trust_remote_code}
+    if plan.kind.new_head:
         options["ignore_mismatched_sizes"] = True  # A head for other labels is replaced.
-    if config.peft.name == "qlora":
-        options |= _quantisation(dtype, args.device)
     name = resolve_model(str(weights_from or settings.name))
     if weights_from and Path(name, "config.json").is_file() and not Path(name, "adapter_config.json").is_file():
         model_config.get_text_config().vocab_size = _saved_vocabulary(name, settings.trust_remote_code)
     # An adapter records its base model's name, and must find it from any working directory.
     name = str(Path(name).absolute()) if Path(name).is_dir() else name
-    model = load_weights(name, config.method.model, None if weights_from else settings.revision, True, **options)
-    if isinstance(model, peft.PeftModel) and config.peft.name == "none":
+    model = load_weights(name, plan.kind, None if weights_from else settings.revision, True, **options)
+    if isinstance(model, peft.PeftModel) and plan.peft.name == "none":
         model = merged(model).requires_grad_(True)
     if isinstance(model, peft.PeftModel):  # It is trained further, so the result needs only the original base model.
-        _check_continuable(model, config, new_token_ids)
+        _check_continuable(model, plan.peft, plan.new_token_ids)
     else:
-        grow_embeddings(model, vocabulary)
-        model = add_adapter(model, config, new_token_ids)
-    if config.peft.name != "none" and model.config.model_type == "reformer":
+        grow_embeddings(model, plan.vocabulary)
+        model = add_adapter(model, plan)
+    if plan.peft.name != "none" and model.config.model_type == "reformer":
         model.enable_input_require_grads()  # Its reversible layers have no backward pass otherwise.
-    if config.peft.name != "none" and (args.bf16 or args.fp16) and engine_name() != "deepspeed":
+    if plan.peft.name != "none" and (args.bf16 or args.fp16) and engine_name() != "deepspeed":
         for parameter in model.parameters():  # PEFT does this for LoRA's matrices, but not for modules_to_save.
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
     return model
 
 
-def add_adapter(model: Any, config: Config, new_token_ids: Sequence[int]) -> Any:
-    if config.peft.name == "none":
+def add_adapter(model: Any, plan: ModelPlan) -> Any:
+    if plan.peft.name == "none":
         return model
-    options = {"task_type": KINDS[config.method.model][1] if config.model.name else None} | lora_options(config)
-    if options["task_type"] == "SEQ_CLS":
-        options["modules_to_save"] = [*(options.get("modules_to_save") or []), *head_modules(model)]
-    if new_token_ids and "trainable_token_indices" not in options:
+    options = {"task_type": plan.kind.peft_task if plan.settings.name else None} | lora_options(plan.peft)
+    if plan.kind.new_head and isinstance(model, transformers.PreTrainedModel) and plan.settings.name:
+        options["modules_to_save"] = [*(options.get("modules_to_save") or []), *head_modules(model, plan.kind)]
+    if plan.new_token_ids and "trainable_token_indices" not in options:
         layers = _layers_for_new_tokens(model, options.get("modules_to_save") or [])
-        options["trainable_token_indices"] = {name: sorted(new_token_ids) for name in layers} or None
+        options["trainable_token_indices"] = {name: sorted(plan.new_token_ids) for name in layers} or None
     try:
         settings = peft.LoraConfig(**options)
         fit_targets(model, settings)
-        adapted = peft.get_peft_model(model, settings, revision=config.model.revision)
+        adapted = peft.get_peft_model(model, settings, revision=plan.settings.revision)
     except (ValueError, TypeError, re.error) as error:
         raise UserError(f"peft: {explained(error, model)}") from error
     if options.get("target_modules") == "all-linear":
@@ -103,21 +137,21 @@ def _layers_for_new_tokens(model: Any, trained_whole: Sequence[str]) -> list[str
     return frozen[:1]
 
 
-def lora_options(config: Config) -> dict[str, Any]:
+def lora_options(settings: PeftConfig) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(peft.LoraConfig)}
-    for name, value in config.peft.options.items():
+    for name, value in settings.options.items():
         if name not in fields:
             raise UserError(f"peft.{name} is not a field of LoraConfig.{did_you_mean(name, fields, 'peft.')}")
         if type(fields[name].default) in (int, float) and type(value) not in (int, float):
             raise UserError(f"peft.{name}={value!r}: it should be a number.")
-    return config.peft.options
+    return settings.options
 
 
-def _check_continuable(model: Any, config: Config, new_token_ids: Sequence[int]) -> None:
+def _check_continuable(model: Any, settings: PeftConfig, new_token_ids: Sequence[int]) -> None:
     saved = model.peft_config["default"]
     remedy = "merge it with 'hftrain export' and start from the result."
     for name in ("r", "lora_alpha"):
-        if config.peft.options.get(name, getattr(saved, name)) != getattr(saved, name):
+        if settings.options.get(name, getattr(saved, name)) != getattr(saved, name):
             raise UserError(
                 f"The adapter to start from has {name}={getattr(saved, name)}. Set peft.{name} to that, or {remedy}"
             )
@@ -149,19 +183,17 @@ def _saved_vocabulary(folder: str, trust_remote_code: bool) -> int:
     )
 
 
-def check_vocabulary(
-    config: Config, model_config: Any, tokenizer: Any, summary: dict[str, Any], new_token_ids: Sequence[int]
-) -> None:
-    size = getattr(model_config.get_text_config(), "vocab_size", None)
-    largest = summary.get("max_token_id", 0)
-    if size and largest >= max(size, len(tokenizer) if new_token_ids else 0):
+def check_vocabulary(plan: ModelPlan, largest: int) -> None:
+    """`largest` is the data's highest token id."""
+    size = getattr(plan.model_config().get_text_config(), "vocab_size", None)
+    if size and largest >= max(size, plan.vocabulary):
         raise UserError(
-            f"The data has token id {largest}, but {config.model.name} has only {size} embeddings. Use the model's own "
-            "tokenizer, or list added tokens in model.new_tokens."
+            f"The data has token id {largest}, but {plan.settings.name} has only {size} embeddings. Use the "
+            "model's own tokenizer, or list added tokens in model.new_tokens."
         )
 
 
-def set_stop_tokens(model: Any, stop_token_ids: Sequence[int]) -> None:
+def _set_stop_tokens(model: Any, stop_token_ids: Sequence[int]) -> None:
     """Make generation end where the training answers end."""
     if stop_token_ids and (settings := getattr(model, "generation_config", None)):
         known = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]

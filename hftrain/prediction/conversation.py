@@ -11,14 +11,12 @@ import torch
 from transformers import TextStreamer
 
 from hftrain.chat.prompts import Prompts
-from hftrain.config.schema import Config
 from hftrain.console import console, log
-from hftrain.data.tokenizer import load_tokenizer
-from hftrain.evaluation.subject import Model, Subject
+from hftrain.data.encoder import Encoder
 from hftrain.generation.sampling import Reply, generate
-from hftrain.models.load import grow_embeddings, load_for_inference
 from hftrain.progress import counting
 from hftrain.records import BadRow, Message, Record
+from hftrain.saved import SavedModel
 
 _PROMPTS_AT_ONCE = 1024
 
@@ -27,23 +25,25 @@ _PROMPTS_AT_ONCE = 1024
 class Chat:
     models: dict[str, Any]
     """Under "trained" and, on request, "base"."""
-    prompts: Prompts
-    config: Config
+    encoder: Encoder
+    batch_size: int
+    seed: int
     temperature: float
     max_new_tokens: int
 
     @classmethod
-    def load(cls, subject: Subject, temperature: float, max_new_tokens: int) -> "Chat":
-        config, weights = subject.trained.config, subject.trained.weights
-        saved = config.model.model_copy(update={"name": weights, "revision": None})
-        tokenizer = load_tokenizer(config.model_copy(update={"model": saved, "tokenizer": None}) if weights else config)
-        as_chat = not getattr(tokenizer, "hftrain_default_template", False)
-        if not as_chat:
+    def load(cls, saved: SavedModel, temperature: float, max_new_tokens: int) -> "Chat":
+        encoder = saved.load_encoder()
+        if not encoder.tokenizer.chat_template:
             log.info("This model has no chat template, so it continues the text that it is given.")
-        models = {"trained": _load(subject.trained)} | ({"base": _load(subject.base)} if subject.base else {})
-        for model in models.values():
-            grow_embeddings(model, len(tokenizer))
-        return cls(models, Prompts(config, tokenizer, as_chat), config, temperature, max_new_tokens)
+        models = {"trained": saved.load(encoder.tokenizer)}
+        if saved.base:
+            models["base"] = saved.load(encoder.tokenizer, base=True)
+        return cls(models, encoder, saved.config.evaluation.batch_size, saved.config.seed, temperature, max_new_tokens)
+
+    @property
+    def prompts(self) -> Prompts:
+        return self.encoder.prompts
 
     def converse(self, out: TextIO) -> None:
         """Answer each line of stdin. Each model has a history of its own."""
@@ -82,7 +82,7 @@ class Chat:
 
     def answer_all(self, records: Sequence[Record], out: TextIO) -> None:
         """A line of JSON for each record, in order, written as the work goes on."""
-        waiting, cut = map(self.prompts.question, records), 0
+        waiting, cut = map(self.encoder.ask_or_refuse, records), 0
         with counting("Answering", len(records) * len(self.models)) as advance:
             for number in count():
                 if not (questions := list(islice(waiting, _PROMPTS_AT_ONCE))):
@@ -103,15 +103,10 @@ class Chat:
 
     def _generate(self, name: str, prompts: list[list[int]], call: int, **listeners: Any) -> list[Reply]:
         stops = self.prompts.stop_ids(self.models[name], self.prompts.stop_ids(self.models["trained"]))
-        size, seed = self.config.evaluation.batch_size, self.config.seed + call
+        size, seed = self.batch_size, self.seed + call
         return generate(
             self.models[name], prompts, stops, self.max_new_tokens, size, self.temperature, seed, **listeners
         )
-
-
-def _load(model: Model) -> Any:
-    settings = model.config.model
-    return load_for_inference(model.name, settings, None if model.weights else settings.revision)
 
 
 def _typed_lines() -> Iterator[str]:

@@ -10,8 +10,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from hftrain.config.schema import Config
 from hftrain.console import log
+from hftrain.models.kinds import ModelKind
 from hftrain.models.source import CONFIG_CHANGES, make_config_loadable, model_json
 from hftrain.publish.model_files import read_json, remove_local_paths
 from hftrain.publish.verify import load_tokenizer, stop_ids
@@ -20,13 +20,12 @@ BASE_WEIGHTS = "base_model.safetensors"
 """Not model.safetensors: a program that knows nothing of adapters would serve that, untrained, without a word."""
 
 
-def add_base_if_needed(folder: Path, config: Config) -> None:
+def add_base_if_needed(folder: Path, kind: ModelKind, trust: bool) -> None:
     from hftrain.models.load import grow_embeddings, load_weights, trained_config
 
     adapter = read_json(folder / "adapter_config.json")
-    if not adapter or config.model.target:
+    if not adapter:
         return
-    kind, trust = config.method.model, config.model.trust_remote_code
     model_config = trained_config(str(folder), kind, trust)
     vocabulary = len(load_tokenizer(folder, trust) or ())
     if not (reason := _why_needed(folder, adapter, model_config.get_text_config(), vocabulary)):

@@ -13,17 +13,17 @@ import hftrain
 from hftrain.config.credentials import REDACTED_IN_TEXT, has_lost_a_secret, redact_settings
 from hftrain.config.hub import HubConfig
 from hftrain.config.roles import each_setting, goes_with_the_model
-from hftrain.config.schema import Config
+from hftrain.config.schema import Config, ModelConfig
 from hftrain.config.urls import REDACTED
-from hftrain.config.yaml_text import read_yaml
+from hftrain.config.yaml_text import read_yaml, to_yaml
 from hftrain.console import log
-from hftrain.publish.privacy import is_hub_id, public_name
+from hftrain.models.kinds import kind_of
+from hftrain.publish.privacy import is_hub_id, public_config, public_name
 from hftrain.publish.results import as_text, evaluation_results, table, training_results
 from hftrain.publish.usage import name_line, snippet
 from hftrain.runs.folder import CONFIG, read_state
 from hftrain.runs.stored import RunJson
 
-_TASKS = {"causal_lm": "text-generation", "sequence_classification": "text-classification", "masked_lm": "fill-mask"}
 _LICENSE_KEYS = ("license", "license_name", "license_link")
 _RESULTS = re.compile(r"(?<=<!-- results -->\n\n).*?(?=\n\n<!-- end of results -->)", re.DOTALL)
 _SNIPPET = re.compile(r"^(`{3,})python\n(.*?)\n\1$", re.DOTALL | re.MULTILINE)
@@ -65,6 +65,8 @@ hftrain config.yaml
 
 
 def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) -> None:
+    """Add the card and the config to a folder that holds the run's model at this step."""
+    (folder / CONFIG).write_text(to_yaml(public_config(config.to_dict())), encoding="utf-8")
     _mark_lost_text(folder, run_dir)
     config = config.model_copy(deep=True)
     config.data.system = redact_settings(config.data.system, ("data", "system"))
@@ -79,7 +81,8 @@ def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) ->
     body = _BODY.format(
         title=as_text((config.hub.repo or "").rpartition("/")[2] or run_dir.resolve().name),
         summary=f"{subject}, trained with hftrain (method: {as_text(config.method.name)}).",
-        usage="In this folder:\n\n" + _fenced(snippet(folder, ".", config), "python"),
+        usage="In this folder:\n\n"
+        + _fenced(snippet(folder, ".", kind_of(config.method.model), config.model, config.data.system), "python"),
         results=results,
         curve="\n![The loss at each step](loss.svg)\n" if (folder / "loss.svg").is_file() else "",
         facts=table(["", ""], _facts(state, config, step)),
@@ -113,6 +116,12 @@ def read_snippet(folder: Path, name: str) -> str:
     return _NAME_LINE.sub(lambda _: name_line(name), found[2], count=1) if found else ""
 
 
+def loading_hint(model_dir: Path) -> str:
+    """The lines of the card's snippet that load the model, indented for the terminal."""
+    loading = read_snippet(Path(model_dir), name=str(model_dir)).split("\n\n")[:2]
+    return "\n".join(f"    {line}" for part in loading for line in part.splitlines())
+
+
 def _mark_lost_text(folder: Path, run_dir: Path) -> None:
     """Format 1 redacted within text. An export from such a config must not pass the mark off as what was typed."""
     stored = read_yaml(run_dir / CONFIG) if (run_dir / CONFIG).is_file() else {}
@@ -134,21 +143,23 @@ def _metadata(config: Config, is_adapter: bool, sources: list[dict[str, Any]]) -
     if not config.model.target:
         values |= {
             "library_name": "peft" if is_adapter else "transformers",
-            "pipeline_tag": _TASKS[config.method.model],
+            "pipeline_tag": kind_of(config.method.model).pipeline_tag,
         }
     if config.model.name and is_hub_id(config.model.name):
         values |= {"base_model": config.model.name, "base_model_relation": "adapter" if is_adapter else "finetune"}
     if datasets := [source["hub_id"] for source in sources if source.get("hub_id")]:
         values["datasets"] = list(dict.fromkeys(datasets))
-    return ModelCardData(**values | ({"license": config.hub.license} if config.hub.license else _base_license(config)))
+    return ModelCardData(
+        **values | ({"license": config.hub.license} if config.hub.license else _base_license(config.model))
+    )
 
 
-def _base_license(config: Config) -> dict[str, Any]:
-    if not (name := config.model.name):
+def _base_license(base: ModelConfig) -> dict[str, Any]:
+    if not (name := base.name):
         return {}
     try:
         if is_hub_id(name):
-            path = Path(hf_hub_download(name, "README.md", revision=config.model.revision))
+            path = Path(hf_hub_download(name, "README.md", revision=base.revision))
         else:
             path = next(path for path in (Path(name, "final", "README.md"), Path(name, "README.md")) if path.is_file())
         found = ModelCard.load(path, ignore_metadata_errors=True).data.to_dict()

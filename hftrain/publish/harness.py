@@ -9,6 +9,7 @@ from typing import Any
 from hftrain.config.schema import ModelConfig
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean, missing_extra
+from hftrain.models.kinds import CausalLm
 from hftrain.result import RunResult
 from hftrain.runs.folder import write_text
 
@@ -34,7 +35,7 @@ def score(result: RunResult, tasks: str | list[str], include_path: str | None, o
 
     folder, settings = Path(result.model_dir or ""), ModelConfig.model_validate(result.config["model"])
     # Loaded by us, because the harness would not give an adapter its added tokens and stop ids.
-    model = load_for_inference(folder, settings, device=options.pop("device", None))
+    model = load_for_inference(folder, CausalLm(), settings, device=options.pop("device", None))
     tokenizer = load_tokenizer(folder, settings.trust_remote_code)
     scored = simple_evaluate(
         HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=options.pop("batch_size", 8)),

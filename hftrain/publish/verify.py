@@ -3,10 +3,9 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from hftrain.config.schema import Config
-from hftrain.config.section import Target
-from hftrain.config.targets import bind
+from hftrain.config.schema import ModelConfig
 from hftrain.errors import HftrainError
+from hftrain.models.kinds import ModelKind
 from hftrain.publish.model_files import TOKENIZER_FILES, WEIGHT_FILES, matching, read_json
 
 if TYPE_CHECKING:
@@ -19,10 +18,10 @@ class ExportError(HftrainError):
     """The exported model is not the trained one."""
 
 
-def check_reloads(folder: Path, source: Path, config: Config) -> None:
+def check_reloads(folder: Path, source: Path, kind: ModelKind, settings: ModelConfig) -> None:
     try:
         _check_weight_files(folder)
-        (_check_own_module if config.model.target else _check_model)(folder, config)
+        _check_model(folder, kind, settings)
     except Exception as error:
         raise ExportError(
             f"The model in {source} failed its check, so it was not exported: {error}\n"
@@ -39,14 +38,14 @@ def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
 
 
-def probe_logits(model: Any, tokenizer: Any) -> "torch.Tensor":
-    """The model's logits for a fixed text, followed by its last token, so that an added row counts too."""
+def probe_logits(model: Any, kind: ModelKind, tokenizer: Any) -> "torch.Tensor":
+    """The model's first output for a fixed text, followed by its last token, so that an added row counts too."""
     import torch
 
     ids = [*tokenizer(PROBE_TEXT)["input_ids"][:24], len(tokenizer) - 1] if tokenizer else [0, 1]
-    options = {"use_cache": False} if hasattr(model, "generation_config") else {}  # As in training.
     with torch.inference_mode():
-        logits = model(input_ids=torch.tensor([ids], device=model.device), **options).logits.float().cpu()
+        outputs = model(**kind.sample_inputs(torch.tensor([ids], device=model.device)))
+        logits = outputs.get("logits", outputs[0]).float().cpu()
     if logits.isnan().any():
         raise ExportError("its output is NaN")
     return logits
@@ -72,45 +71,34 @@ def _check_weight_files(folder: Path) -> None:
                     raise ExportError(f"{name} is empty, as it is when sharded weights were not gathered")
 
 
-def _check_own_module(folder: Path, config: Config) -> None:
-    from peft import PeftModel
-    from safetensors.torch import load_model
+def _check_model(folder: Path, kind: ModelKind, settings: ModelConfig) -> None:
+    from hftrain.models.load import load_saved, own_module
 
-    model = bind(Target(_target_=config.model.target or "", **config.model.options), "model")()
-    if (folder / "adapter_config.json").is_file():
-        _check_adapter_is_loaded(PeftModel.from_pretrained(model, str(folder)), folder)
-    elif (folder / "config.json").is_file():
-        _reload_full_model(type(model), folder, config)
+    is_adapter, trust = (folder / "adapter_config.json").is_file(), settings.trust_remote_code
+    if not is_adapter and (folder / "config.json").is_file():
+        model = _reload_full_model(type(own_module(settings)) if settings.target else kind.model_class, folder, trust)
     else:
-        load_model(model, folder / "model.safetensors")
-
-
-def _check_model(folder: Path, config: Config) -> None:
-    from hftrain.models.load import auto_class, load_trained
-
-    kind, trust = config.method.model, config.model.trust_remote_code
-    if is_adapter := (folder / "adapter_config.json").is_file():
-        model = load_trained(folder, kind, trust, dtype="auto")
+        model = load_saved(folder, kind, settings, dtype="auto")
+    if is_adapter:
         _check_adapter_is_loaded(model, folder)
-    else:
-        model = _reload_full_model(auto_class(kind), folder, config)
+    if settings.target:  # Its inputs are unknown.
+        return
     tokenizer = load_tokenizer(folder, trust)
     rows = model.get_input_embeddings().weight.shape[0]
     if any(token >= rows for token in stop_ids(folder)):
         raise ExportError(f"its stop ids {stop_ids(folder)} are not all among its {rows} tokens")
     tokenizer = tokenizer if tokenizer and len(tokenizer) <= rows else None
-    logits = probe_logits(model, tokenizer)
+    logits = probe_logits(model, kind, tokenizer)
     # A new head may have layers, such as a pooler, that are in neither the base model nor the adapter.
-    if is_adapter and kind != "causal_lm":
+    if is_adapter and not kind.generates:
         del model
-        if not logits.allclose(probe_logits(load_trained(folder, kind, trust, dtype="auto"), tokenizer), atol=1e-5):
+        again = load_saved(folder, kind, settings, dtype="auto")
+        if not logits.allclose(probe_logits(again, kind, tokenizer), atol=1e-5):
             raise ExportError("some of its layers are random at each load. Name them in peft.modules_to_save.")
 
 
-def _reload_full_model(model_class: Any, folder: Path, config: Config) -> Any:
-    model, report = model_class.from_pretrained(
-        folder, trust_remote_code=config.model.trust_remote_code, output_loading_info=True
-    )
+def _reload_full_model(model_class: Any, folder: Path, trust: bool) -> Any:
+    model, report = model_class.from_pretrained(folder, trust_remote_code=trust, output_loading_info=True)
     # from_pretrained fills a missing weight with random numbers, and only logs it.
     _refuse_names(report["missing_keys"], "are missing")
     _refuse_names(report["unexpected_keys"], "do not belong to the model")

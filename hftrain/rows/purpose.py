@@ -1,8 +1,9 @@
-"""What a method wants from a row. It is known before any library is imported, so that a wrong file fails at once."""
+"""What a method wants from a row. Its YAML says so, and so a wrong file fails before any library is imported."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from hftrain.config.schema import Config
+from hftrain.config.schema import Column, MethodConfig
+from hftrain.rows.cells import plain_name
 
 ANSWERS = frozenset({"completion", "chosen", "rejected"})
 
@@ -10,35 +11,49 @@ ANSWERS = frozenset({"completion", "chosen", "rejected"})
 @dataclass(frozen=True)
 class Purpose:
     needs: tuple[str, ...] = ("prompt", "completion")
-    """The parts that a hint should map."""
+    """The columns that a hint should map."""
     text_may_be_a_dialogue: bool = False
+    label_is_an_answer: bool = False
+    """A text with a label is read as a question and its answer."""
     answer_is_a_reference: bool = False
     """The answer is only compared with. A short `answer` is then better than a worked `solution`."""
     may_be_json: frozenset[str] = frozenset()
-    """The parts in which any list or object is simply taken as its JSON text."""
-    column_names: frozenset[str] = frozenset()
-    """The names of a method's own columns, by which a reader can tell a header or a row."""
+    """The columns in which any list or object is simply taken as its JSON text."""
+    own_columns: dict[str, Column] = field(default_factory=dict)
+    """If the method declares any, they are read in place of hftrain's layouts."""
+
+    @property
+    def column_names(self) -> frozenset[str]:
+        """The names of a method's own columns, by which a reader can tell a header or a row."""
+        return frozenset(
+            plain_name(each) for name, column in self.own_columns.items() for each in (name, *column.names)
+        )
+
+    def without_answers(self) -> "Purpose":
+        """For rows that a model is to answer. A text is then the user's words, whatever it looks like."""
+        own = {name: column for name, column in self.own_columns.items() if not column.answer}
+        needs = tuple(name for name in self.needs if name not in (*ANSWERS, "label"))
+        return Purpose(needs, may_be_json=self.may_be_json | ANSWERS, own_columns=own)
 
 
-CHATS = Purpose(text_may_be_a_dialogue=True)
-PROMPTS = replace(CHATS, answer_is_a_reference=True, may_be_json=ANSWERS)
-QUESTIONS = Purpose(("prompt",), may_be_json=ANSWERS)
-"""For `hftrain chat`, which takes a text as the user's words."""
-_PAIRS, _TEXTS, _LABELS = Purpose(("prompt", "chosen", "rejected")), Purpose(("text",)), Purpose(("text", "label"))
-_BY_METHOD = {
-    "sft": CHATS,
-    "grpo": PROMPTS,
-    "dpo": _PAIRS,
-    "reward": _PAIRS,
-    "kto": Purpose(("prompt", "completion", "label")),
-    "contraclm": _TEXTS,
+CHATS = Purpose(text_may_be_a_dialogue=True, label_is_an_answer=True)
+_LAYOUTS = {
+    "chats": CHATS,
+    "answers": Purpose(),
+    "prompts": Purpose(text_may_be_a_dialogue=True, answer_is_a_reference=True, may_be_json=ANSWERS),
+    "preferences": Purpose(("prompt", "chosen", "rejected")),
+    "verdicts": Purpose(("prompt", "completion", "label")),
+    "texts": Purpose(("text",)),
+    "labelled_texts": Purpose(("text", "label")),
 }
-_BY_MODEL = {"sequence_classification": _LABELS, "masked_lm": _TEXTS}
+_IF_UNDECLARED = {"sequence_classification": "labelled_texts", "masked_lm": "texts"}
 
 
-def purpose_of(config: Config) -> Purpose:
-    purpose = _BY_METHOD.get(config.method.name) or _BY_MODEL.get(config.method.model, Purpose())
-    if config.method.encoder.startswith("hftrain."):
+def purpose_of(method: MethodConfig) -> Purpose:
+    if isinstance(method.columns, dict):
+        return Purpose(own_columns=method.columns)
+    purpose = _LAYOUTS[method.columns or _IF_UNDECLARED.get(method.model, "answers")]
+    if method.encoder.startswith("hftrain."):
         return purpose
-    # A user's own encoder may read any column in a way of its own.
+    # Another encoder on one of hftrain's layouts may read any column in a way of its own.
     return replace(purpose, text_may_be_a_dialogue=False, may_be_json=ANSWERS | {"prompt", "context", "text"})

@@ -11,6 +11,7 @@ from hftrain.rows.columns import find_parts, looked_into
 from hftrain.rows.fields import Getter, Path, getter, inside, paths, remainder
 from hftrain.rows.hints import column_hint
 from hftrain.rows.messages import chat_in
+from hftrain.rows.own_columns import find_own_columns, own_value
 from hftrain.rows.purpose import CHATS, Purpose
 from hftrain.rows.reading import Reading, key_name
 from hftrain.rows.row_parts import RowParts
@@ -52,7 +53,10 @@ class Shaper:
         record = Record(place, label=as_text(values.get("label")), columns=row, parts=plan.specs)
         record.unused, record.notes, record.switches = reading.unused, reading.notes, reading.switches
         record.literal, record.named = reading.literal, frozenset(self._named)
-        if "input_ids" in values:
+        if own := self._purpose.own_columns:
+            record.label, record.values = None, dict.fromkeys(own)
+            record.values |= {name: own_value(values[name], own[name], plan.specs[name], reading) for name in values}
+        elif "input_ids" in values:
             record.input_ids, record.labels = _tokens(values)
         elif "text" not in values:
             self._fill_chat(record, parts, read_chat(parts, record))
@@ -64,12 +68,14 @@ class Shaper:
             record.text, record.text_pair = parts.text("text") or "", parts.text("text_pair")
             record.label = (record.label or "") if "label" in values else None
             record.system = parts.text("system") or self._options.system
-            record.is_document = "text" in self._named and "label" not in self._named
+            only_text_is_named = "text" in self._named and "label" not in self._named
+            record.is_document = only_text_is_named or not self._purpose.label_is_an_answer
         return record
 
     def _plan(self, row: dict[str, Any]) -> _Plan:
         wanted = {name: value for name, value in row.items() if key_name(name) not in self._ignored}
-        specs = find_parts(wanted, self._named, self._purpose)
+        own = self._purpose.own_columns
+        specs = find_own_columns(wanted, own, self._named) if own else find_parts(wanted, self._named, self._purpose)
         if specs is None:
             raise BadRow(f"it is not evident what to train on. {column_hint(wanted, self._purpose.needs, self._named)}")
         used = paths(specs.values(), row)

@@ -51,7 +51,7 @@ def inspect(tool_model, tmp_path, monkeypatch):
         path.write_text(rows) if isinstance(rows, str) else tiny.write_jsonl(path, rows)
         said.clear()
         config = load_config([f"model.name={tool_model}", f"data.train={path}", *overrides])
-        data = prepare_data(config, load_tokenizer(config), None)
+        data = prepare_data(config, load_tokenizer(config.model, config.tokenizer, needs_template=True), None)
         in_order = data.train.one_pass() if config.data.streaming else data.train
         examples = [data.encoder.describe(example) for example in in_order]
         return SimpleNamespace(

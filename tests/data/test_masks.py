@@ -4,11 +4,11 @@ import random
 
 import pytest
 import transformers
-from hftrain.data.sft import SftEncoder
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from hftrain.config.schema import Config
 from hftrain.data.tokenizer import DEFAULT_TEMPLATE
+from hftrain.methods.sft import SftEncoder
 from hftrain.readers.json_rows import parse
 from hftrain.records import BadRow
 from hftrain.rows.shapes import Shaper

@@ -29,7 +29,8 @@ def prepare(tiny_llama, tmp_path, monkeypatch):
 
     def prepare(model=None, seed=0, output_dir="", **data):
         config = Config(model={"name": str(tiny_llama)} | (model or {}), data=data, seed=seed, output_dir=output_dir)
-        return prepare_data(config, load_tokenizer(config), 512)
+        config.method.columns = "chats"
+        return prepare_data(config, load_tokenizer(config.model, config.tokenizer, needs_template=True), 512)
 
     return prepare
 

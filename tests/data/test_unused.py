@@ -6,13 +6,14 @@ import re
 from collections import Counter
 
 import pytest
-from hftrain.data.sft import SftEncoder
 
 from hftrain.config.compose import load_config
 from hftrain.config.targets import locate
 from hftrain.data.cache import encode_rows
+from hftrain.data.sources import Source
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
+from hftrain.methods.sft import SftEncoder
 from hftrain.records import BadRow
 from hftrain.rows.purpose import purpose_of
 from hftrain.rows.shapes import Shaper
@@ -268,14 +269,14 @@ COUNTED = {
 @pytest.mark.parametrize("method", ["sft", "dpo", "kto", "reward"])
 def test_each_marker_is_rendered_or_named_or_its_row_is_refused(tool_model, method):
     config = load_config([f"model.name={tool_model}", "data.train=unused.jsonl", f"method={method}"])
-    encoder = locate(config.method.encoder, "")(config, load_tokenizer(config), 4096)
+    encoder = locate(config.method.encoder, "")(config, load_tokenizer(config.model).tokenizer, 4096)
     rows, outcomes = RandomRows(seed=0), Counter()
     for row in (rows.row() for _ in range(600)):
         encoder.counts.clear()
         unused = Unused([])
         try:
-            record = Shaper(config.data, purpose_of(config)).record("", row)
-            (batch,) = encode_rows([record], encoder, [], unused)
+            record = Shaper(config.data, purpose_of(config.method)).record("", row)
+            (batch,) = encode_rows(Source("", None, []), [record], encoder, [], unused)
         except (BadRow, UserError):
             outcomes["refused"] += 1
             continue

@@ -233,7 +233,10 @@ def test_evaluate_a_classifier_keeps_its_labels(basic, tmp_path, command, capsys
 
     other = tiny.write_jsonl(tmp_path / "other.jsonl", [*rows[:2], {"text": "cat", "label": "cat"}])
     for arguments, message in (
-        (["evaluate", result.output_dir, f"data.eval={other}"], "(blue, green, red) are not those of the data"),
+        (
+            ["evaluate", result.output_dir, f"data.eval={other}"],
+            "line 3: no training row has the label 'cat'. The labels are: blue, green, red",
+        ),
         (["chat", result.output_dir], "does not generate text"),
     ):
         with pytest.raises(SystemExit, match="2"):

@@ -10,8 +10,8 @@ import hftrain
 from hftrain.cli.main import main
 from hftrain.config.compose import load_config
 from hftrain.errors import Interrupted, UserError
-from hftrain.evaluation.callback import task_callbacks
-from hftrain.evaluation.reply_metrics import Task
+from hftrain.evaluation.callback import metric_callbacks
+from hftrain.evaluation.reply_metrics import ReplyMetrics
 from hftrain.runs.folder import read_metrics, read_state
 from tests import tiny
 from tests.evaluation import parts
@@ -53,10 +53,12 @@ def test_a_plain_trainer_with_two_sources_gets_the_same(basic, held_out, chats, 
     def train(*overrides):
         job = plan_job(load_config([*basic, f"data.eval=[{held_out},{chats}]", *overrides]))
         args = transformers.TrainingArguments(tmp_path, max_steps=2, eval_strategy="steps", eval_steps=1, use_cpu=True)
-        collator = transformers.DataCollatorForSeq2Seq(job.tokenizer)
+        collator = transformers.DataCollatorForSeq2Seq(job.data.tokenizer)
         model = tiny.make_model(attention_dropout=0.3)
         trainer = transformers.Trainer(model, args, collator, job.data.train, job.data.eval)
-        for callback in task_callbacks(job.config, job.tokenizer, job.data, trainer):
+        for callback in metric_callbacks(
+            job.config.evaluation, ReplyMetrics.of(job.config, job.data, 200), trainer, True
+        ):
             trainer.add_callback(callback)
         trainer.train()
         return model.state_dict(), [row["step"] for row in trainer.state.log_history if "eval_stop_rate" in row]
@@ -128,10 +130,10 @@ def test_prompts_are_the_trained_tokens_and_a_sample_spans_the_file(basic, tmp_p
     rows = [{"text": f"cat <|im_end|> {index}", "label": "no" if index < 20 else "yes"} for index in range(40)]
     data = tiny.write_jsonl(tmp_path / "sorted.jsonl", rows)
     job = plan_job(load_config([*basic, f"data.eval={data}", "data.system=one two", "evaluation.metrics=exact_match"]))
-    task = Task(job.config, job.tokenizer, job.data, limit=None)
+    task = ReplyMetrics.of(job.config, job.data, limit=None)
     for question, example in zip(task.questions, job.data.eval["sorted"], strict=True):
         assert question.ids == example["input_ids"][: [label != -100 for label in example["labels"]].index(True)]
-    sample = Task(job.config, job.tokenizer, job.data, limit=8).questions
+    sample = ReplyMetrics.of(job.config, job.data, limit=8).questions
     assert (len(sample), {question.reference for question in sample}) == (8, {"yes", "no"})
 
 
@@ -143,7 +145,7 @@ def test_prompts_are_the_trained_tokens_and_a_sample_spans_the_file(basic, tmp_p
         (["evaluation.metrics=final_number"], r"test.jsonl, line 1: final_number needs a number"),
         (["args.metric_for_best_model=bleu"], r"Add evaluation.metrics=\[bleu\]"),
         (["evaluation.functions.f._target_=nowhere.f"], "cannot import"),
-        ([f"evaluation.functions.f._target_={PARTS}.turns"], "missing a required argument: 'scale'"),
+        ([f"evaluation.functions.f._target_={PARTS}.turns"], "f.scale is required"),
         ([f"evaluation.functions.f._target_={PARTS}.words"], "returned 'many' for .*line 1"),
     ],
 )

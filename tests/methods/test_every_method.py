@@ -11,7 +11,8 @@ import transformers
 
 import hftrain
 from hftrain.commands import inspect
-from hftrain.config.compose import choices, load_config
+from hftrain.config.compose import load_config
+from hftrain.config.groups import choices
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.targets import locate
 from hftrain.errors import UserError
@@ -149,7 +150,7 @@ def test_wrong_columns_say_what_is_needed(method, row, message, case, tmp_path):
         ("kto", "train_batch_size=1", "method=kto: .*batch size"),
         ("grpo", "trainer.rewards=null", "needs a reward"),
         ("grpo", "trainer.rewards.words.wieght=2", "trainer.rewards.words.wieght"),
-        ("grpo", "trainer.rewards.words._target_=hftrain.methods.rewards.regex", "words: .*'pattern'"),
+        ("grpo", "trainer.rewards.words._target_=hftrain.methods.rewards.regex", "words.pattern is required"),
         ("grpo", "train_batch_size=16", "16 prompts, but the data has 12"),
         ("grpo", "args.max_completion_length=512", "the model's context is 512"),
         ("rlt", "trainer.student=null", "needs trainer.student"),
@@ -163,31 +164,31 @@ def test_wrong_settings_say_what_is_needed(method, word, message, case, tiny_lla
 
 def test_a_missing_trl_names_the_extra(case, monkeypatch):
     monkeypatch.setitem(sys.modules, "trl", None)
-    for name in ("with_trl", "dpo"):
-        monkeypatch.delitem(sys.modules, f"hftrain.methods.{name}", raising=False)
-        monkeypatch.delattr(f"hftrain.methods.{name}", raising=False)
+    for name in ("with_trl", "methods.dpo"):
+        monkeypatch.delitem(sys.modules, f"hftrain.{name}", raising=False)
+        monkeypatch.delattr(f"hftrain.{name}", raising=False)
     with pytest.raises(UserError, match=r"pip install '\.\[trl\]'"):
         hftrain.train(case("dpo"))
 
 
 @pytest.mark.parametrize("recipe", sorted(path.stem for path in (CONFIG_DIR / "recipe").glob("*.yaml")))
 def test_a_recipe_composes_and_names_real_things(recipe):
-    from hftrain.build import _bind_trainer
-    from hftrain.devices.arguments import build_arguments
+    from hftrain.devices.arguments import training_arguments
     from hftrain.models.trainable import lora_options
+    from hftrain.trainers import _bound
 
     config = load_config([f"recipe={recipe}", "model.name=org/model", "data.train=rows.jsonl"])
-    build_arguments(config, splits_steps=False)
-    lora_options(config)
-    _bind_trainer(config)
+    training_arguments(config, splits_steps=False)
+    lora_options(config.peft)
+    _bound(config.trainer)
     rewards = config.trainer.options.get("rewards", {}).values()
     targets = [hook.target for hook in config.hooks.values()] + [reward["_target_"] for reward in rewards]
     for target in (config.method.encoder, config.trainer.target, *targets):
         assert callable(locate(target, recipe))
 
 
-def test_the_example_of_a_method_of_ones_own(case, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "examples" / "custom_method", tmp_path / "project"))
+def test_a_method_that_was_written_for_the_first_release(case, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "methods" / "released_method", tmp_path / "project"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     words = [*case("classify"), "args.max_steps=1"]
     plain = hftrain.train([*words, "data.shuffle=false", f"output_dir={tmp_path / 'plain'}"])

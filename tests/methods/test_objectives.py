@@ -14,10 +14,10 @@ from hftrain.errors import UserError
 from hftrain.methods.classify import classification_scores
 from hftrain.methods.contraclm import sequence_loss, token_loss
 from hftrain.methods.mlm_u import hide
-from hftrain.models.load import load_trained
 from tests import tiny
 from tests.methods import cases
 from tests.processes import ROOT
+from tests.tiny import load_trained
 
 
 def test_accuracy_and_macro_f1():
@@ -37,7 +37,8 @@ def test_pipeline_names_the_labels_and_gives_the_evaluated_loss(model, case, tin
     losses = [-math.log(chance[row["label"]]) for chance, row in zip(chances, rows, strict=True)]
     assert result.metrics["eval_loss"] == pytest.approx(np.mean(losses), abs=1e-5)
     trainer = cases.trainer_for([*case("classify"), f"data.train={data}", "data.eval=null", *chosen], result.model_dir)
-    assert [loss for loss, _ in trainer.example_losses(trainer.train_dataset)] == pytest.approx(losses, abs=1e-5)
+    trainer.evaluate(trainer.train_dataset)
+    assert [loss for loss, _ in trainer.example_losses[""]] == pytest.approx(losses, abs=1e-5)
     assert result.metrics["eval_accuracy"] == np.mean([loss < math.log(2) for loss in losses])
 
 

@@ -6,14 +6,15 @@ import trl
 from torch.nn import functional
 
 import hftrain
-from hftrain.build import _initial_model, plan_job
+from hftrain.build import plan_job
 from hftrain.config.compose import load_config
 from hftrain.errors import UserError
 from hftrain.evaluation import rewards
-from hftrain.models.load import load_trained
 from hftrain.runs.folder import read_metrics
+from hftrain.trainers import initial_model
 from tests import tiny
 from tests.methods import cases
+from tests.tiny import load_trained
 
 
 def answer_log_probability(model, prompt, answer):
@@ -116,7 +117,7 @@ def test_loading_a_reference_leaves_each_ranks_randomness_alone(case):
     job = plan_job(load_config(case("grpo")))
     torch.manual_seed(123)
     before = torch.get_rng_state()
-    _initial_model(job)
+    initial_model(job.model, job.args)
     assert torch.equal(torch.get_rng_state(), before)
 
 

@@ -7,8 +7,8 @@ import transformers
 import hftrain
 from hftrain.methods.rlt.layout import STUDENT_SYSTEM, TEACHER_SYSTEM
 from hftrain.methods.rlt.teacher import StudentReward
-from hftrain.models.load import load_trained
 from tests.methods import cases
+from tests.tiny import load_trained
 
 
 def test_the_worked_example():

@@ -5,9 +5,10 @@ import pytest
 import torch
 import transformers
 
-from hftrain.config.schema import Config
+from hftrain.config.schema import ModelConfig, PeftConfig
 from hftrain.errors import UserError
-from hftrain.models.trainable import add_adapter
+from hftrain.models.kinds import CausalLm
+from hftrain.models.trainable import ModelPlan, add_adapter
 from tests import families
 
 IDS = torch.arange(3, 30)[None]
@@ -16,7 +17,7 @@ IDS = torch.arange(3, 30)[None]
 def adapt(model, **options):
     settings = {"name": "lora", "target_modules": "all-linear"} | options
     torch.manual_seed(0)
-    return add_adapter(model, Config(model={"name": "org/model"}, peft=settings), [])
+    return add_adapter(model, ModelPlan(CausalLm(), ModelConfig(name="org/model"), PeftConfig(**settings)))
 
 
 def adapter_weights(model):

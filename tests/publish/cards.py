@@ -3,6 +3,8 @@
 import contextlib
 import re
 
+from hftrain.publish.exporter import export_model
+
 
 def run_snippet(card, folder="."):
     """Run the card's Python block in `folder`, and return its variables."""
@@ -14,3 +16,7 @@ def run_snippet(card, folder="."):
 
 def use(folder):
     return run_snippet((folder / "README.md").read_text(), folder)
+
+
+def export_final(checkpoint, run, config):
+    export_model(checkpoint, run / "final", config, run)

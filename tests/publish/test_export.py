@@ -91,9 +91,9 @@ def test_an_unfinished_run_gives_its_newest_whole_checkpoint(full_run, tmp_path,
     (full_run / "run.json").write_text('{"format_version": 1, "status": "interrupted"}')
     (full_run / "checkpoint-4" / "model.safetensors").write_bytes(b"cut")
     export(full_run, tmp_path / "out")
-    assert "checkpoint-2 is exported" in capsys.readouterr().err
+    assert "newest checkpoint, checkpoint-2" in capsys.readouterr().err
     assert logits(load(tmp_path / "out")).equal(logits(load(full_run / "checkpoint-2")))
-    assert "damaged" in refusal(capsys, full_run / "checkpoint-4", tmp_path / "other")
+    assert "is broken" in refusal(capsys, full_run / "checkpoint-4", tmp_path / "other")
 
 
 def test_bad_input_is_explained(full_run, tmp_path, capsys):

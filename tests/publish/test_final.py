@@ -14,12 +14,13 @@ import hftrain
 from hftrain.config.compose import load_config
 from hftrain.config.schema import Config
 from hftrain.errors import HftrainError
+from hftrain.models.kinds import kind_of
 from hftrain.models.saving import SaveModelSettings
-from hftrain.publish.final import export_final, loading_hint
+from hftrain.publish.card import loading_hint
 from hftrain.publish.model_files import replacing
 from hftrain.publish.privacy import public_config
 from tests import tiny
-from tests.publish.cards import use
+from tests.publish.cards import export_final, use
 
 TOKEN = "hf_" + "a1B2" * 9
 
@@ -202,7 +203,7 @@ def test_other_kinds_of_model_load_from_their_card(kind, labels, adapter, tmp_pa
     model.save_pretrained(run / "checkpoint-1")
     tokenizer.save_pretrained(run / "checkpoint-1")
     args = transformers.TrainingArguments(str(run), use_cpu=True)
-    SaveModelSettings(Config(model={"name": str(base)}).model).on_save(
+    SaveModelSettings(Config(model={"name": str(base)}).model, kind_of(kind)).on_save(
         args, transformers.TrainerState(global_step=1), None, model=model
     )
     (run / "run.json").write_text(json.dumps({"format_version": 1}))

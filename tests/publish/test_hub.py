@@ -11,10 +11,9 @@ from hftrain.commands.push import _hub_config
 from hftrain.config.compose import load_config
 from hftrain.config.hub import HubConfig
 from hftrain.errors import HftrainError, UserError
-from hftrain.publish.final import export_final
 from hftrain.publish.upload import ATTEMPTS, check_write_access, push_final
 from tests.loopback_hub import READ_TOKEN, WRITE_TOKEN, Repo
-from tests.publish.cards import run_snippet
+from tests.publish.cards import export_final, run_snippet
 
 REPO = HubConfig(repo="me/model")
 

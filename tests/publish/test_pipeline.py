@@ -9,9 +9,9 @@ import transformers
 
 import hftrain
 from hftrain.cli.main import main
-from hftrain.models.load import load_trained
 from hftrain.publish.base_copy import BASE_WEIGHTS
 from tests import reference, tiny
+from tests.tiny import load_trained
 
 CHAT = [{"role": "user", "content": "what is red"}, {"role": "assistant", "content": "red"}]
 

@@ -8,7 +8,8 @@ import yaml
 
 import hftrain
 from hftrain.config import compose, defaults
-from hftrain.config.compose import choices, load_config
+from hftrain.config.compose import load_config
+from hftrain.config.groups import choices
 from hftrain.config.identity import flatten
 from hftrain.config.schema import Config
 from hftrain.runs.folder import read_config, read_state
@@ -43,8 +44,9 @@ def test_recipes_and_sweeps_keep_their_folders(monkeypatch):
 @pytest.mark.parametrize("group", ["method", "peft", "recipe"])
 def test_the_history_ends_with_todays_defaults(group):
     """If this fails, a key or a default has changed: record that in hftrain/config/defaults.yaml."""
-    for name in set(choices(group)) - {"mine"}:
-        assert any(name in entry.get(group, {}) for entry in defaults.history())
+    recorded = {name for entry in defaults.history() for name in entry.get(group, {})}
+    assert group == "method" or recorded == set(choices(group)) - {"mine"}  # A new method is what its file says.
+    for name in recorded:
         words = [f"{group}={name}", *SFT]
         config = load_config(words)
         request = defaults.Request.of(config, {}, words)
@@ -53,6 +55,7 @@ def test_the_history_ends_with_todays_defaults(group):
             flatten(defaults.defaults(version, request.groups)) for version in (len(defaults.history()), 1)
         )
         keys = {key for key in flatten(config.to_dict()) if key.startswith(("data.", "model.", "method.", "trainer."))}
+        keys -= {f"method.{key}" for key in defaults.DESCRIPTIVE}
         assert keys <= newest.keys() and keys <= oldest.keys(), "a new key needs its `earlier` value"
 
 

@@ -10,9 +10,9 @@ import hftrain
 from hftrain.cli import sweep
 from hftrain.cli.main import main
 from hftrain.config.compose import load_config
-from hftrain.evaluation.subject import find_subject
 from hftrain.runs.changes import check_settings, settings_of
 from hftrain.runs.folder import read_config
+from hftrain.saved import SavedModel
 
 FORMAT_1 = Path(__file__).parents[1] / "runs" / "format_1"
 BASE = ["model.name=m", "data.train=d"]
@@ -107,5 +107,5 @@ def test_a_released_exports_damaged_system_prompt_is_not_used(tmp_path):
     stored = (FORMAT_1 / "run" / "config.yaml").read_text()
     (model / "config.yaml").write_text(stored.replace("\n  system: null\n", "\n  system: See /help?key=<redacted>\n"))
     with pytest.raises(hftrain.UserError, match=r"data\.system=VALUE"):
-        find_subject(str(model), [])
-    assert find_subject(str(model), ["data.system=Hi"]).trained.config.data.system == "Hi"
+        SavedModel.find(str(model), [])
+    assert SavedModel.find(str(model), ["data.system=Hi"]).config.data.system == "Hi"

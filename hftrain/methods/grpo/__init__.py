@@ -10,9 +10,9 @@ from typing import Any
 import peft
 
 from hftrain.chat.tokens import decode
+from hftrain.config.calling import UserFunction
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
-from hftrain.config.targets import bind
 from hftrain.devices.engine import world_size
 from hftrain.errors import UserError
 from hftrain.methods.grpo.completions import KeepCompletions
@@ -38,32 +38,22 @@ class Reward:
         self.__name__, self.key = name, f"trainer.rewards.{name}"
         if not isinstance(entry, dict) or not isinstance(entry.get("_target_"), str):
             raise UserError(f"{self.key}._target_ is required: a function, such as hftrain.methods.rewards.regex.")
-        self.options = dict(entry)
-        self.weight = self.options.pop("weight", 1.0)
+        options = dict(entry)
+        self.weight = options.pop("weight", 1.0)
         if type(self.weight) not in (int, float):
             raise UserError(f"{self.key}.weight={self.weight!r}: it should be a number.")
-        self.function: Any = bind(Target(**self.options), self.key)
+        self.function = UserFunction.of(Target(**options), self.key, fill_kwargs=True)
 
     def __call__(self, example: list[Example], **lists: Any) -> Any:
-        if inspect.isclass(getattr(self.function, "func", None)):  # Such as a reward model, which is built once.
-            self.function = self.function()
+        if inspect.isclass(self.function.target):  # Such as a reward model, which is built once.
+            self.function = UserFunction(self.function(), self.key, fill_kwargs=True)
         rows = [json.loads(item["columns"]) for item in example]
-        columns = {name: [row.get(name) for row in rows] for name in set().union(*rows) - self.options.keys()}
+        columns = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
         offered = columns | lists | {"reference": [item["reference"] for item in example]}
         if "reference" in columns and not any(offered["reference"]):
             offered["reference"] = columns["reference"]
-        signature = inspect.signature(self.function)
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values()):
-            given = {name: value for name, value in offered.items() if name in signature.parameters}
-        else:
-            given = offered
-        try:
-            signature.bind(**given)
-        except TypeError as error:
-            raise UserError(
-                f"{self.key}: {error}. Set it there, or use one of: {', '.join(sorted(offered))}."
-            ) from None
-        result = self.function(**given)
+        self.function.check(list(offered))
+        result = self.function(**offered)
         result = asyncio.run(result) if inspect.iscoroutine(result) else result
         if not hasattr(result, "__len__") or len(result) != len(example):
             raise UserError(
@@ -108,7 +98,7 @@ class GrpoTrainer(TrlMethod, trl.GRPOTrainer):
         rewards: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        _check_sizes(run_config, data, args)
+        _check_sizes(context_length(run_config.model), data, args)
         functions: list[Any] = [Reward(name, entry) for name, entry in (rewards or {}).items()]
         functions += [self.own_reward] if self.own_reward else []
         args.reward_weights = [getattr(function, "weight", 1.0) for function in functions]
@@ -120,7 +110,7 @@ class GrpoTrainer(TrlMethod, trl.GRPOTrainer):
         self.beta, args.beta, args.sync_ref_model = beta, beta, sync
         self.add_callback(KeepCompletions(self))
         if beta and isinstance(self.model, peft.PeftModel):
-            set_reference_adapter(self.model, run_config)
+            set_reference_adapter(self.model, run_config.model)
         elif beta:
             self.ref_model = prepare_frozen(load_initial(), self)
             if sync:
@@ -159,10 +149,10 @@ class _ByEpoch:
         return iter(self.sampler)
 
 
-def _check_sizes(config: Config, data: Any, args: Any) -> None:
+def _check_sizes(context: int | None, data: Any, args: Any) -> None:
     if len(data.train) < (prompts := args.generation_batch_size // args.num_generations):
         raise UserError(f"A step takes {prompts} prompts, but the data has {len(data.train)}. Lower train_batch_size.")
-    context, longest = context_length(config), data.summary.get("longest", 0)
+    longest = data.summary.get("longest", 0)
     if context and longest + (args.max_completion_length or 0) > context:
         raise UserError(
             f"The longest prompt has {longest} tokens and args.max_completion_length is {args.max_completion_length}, "

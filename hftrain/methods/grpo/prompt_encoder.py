@@ -4,7 +4,6 @@ import json
 
 import pyarrow as pa
 
-from hftrain.chat.tokens import own_prefix
 from hftrain.data.answers import AnswerEncoder
 from hftrain.data.encoder import IDS
 from hftrain.records import Example, Record
@@ -20,17 +19,15 @@ class PromptEncoder(AnswerEncoder):
         prompt, reference = record.prompt_and_reference()
         if prompt:
             record.leave_parts(*(["label"] if record.messages else []))
-            (ids,) = self.tokenize.plain([self.masker.of(record).prompt(prompt, record.tools)])
+            ids = self.prompts.encode(prompt, record)
         elif record.text and record.text.strip():  # A text to continue.
-            ids = own_prefix(self.tokenizer) + self.tokenize.plain([self.masker.escape(record.text)])[0]
+            ids = self.prompts.continuing(record.text)
         else:
             raise self.needs(record, "a prompt, and whatever its rewards read", "prompt", "completion")
         return self.prompt_example(record, ids, reference)
 
     def prompt_example(self, record: Record, ids: list[int], reference: str | None, **more: str) -> list[Example]:
         self.note_stops()
-        if len(ids) > self.max_length:
-            if self.keeps_long_row(len(ids)):
-                self.counts["dropped_prompt_too_long"] += 1
+        if self.overflow(len(ids), prompt=len(ids)) == "drop":
             return []
         return [{"input_ids": ids, "reference": reference, "columns": json.dumps(record.columns, default=str), **more}]

@@ -4,17 +4,20 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from hftrain.config.schema import Config
+from hftrain.config.schema import Config, ModelConfig
 from hftrain.console import log
-from hftrain.data.prepare import prepare_data
-from hftrain.data.tokenizer import load_tokenizer
+from hftrain.data.mixing import Mixture
+from hftrain.data.prepare import load_data
 from hftrain.devices.patches import fit_to_trl_head
 from hftrain.errors import UserError
 from hftrain.generation.sampling import generate
 from hftrain.methods.rlt.layout import STUDENT_SYSTEM, cut_explanation, student_answer, with_system
-from hftrain.methods.rlt.teacher import RltArguments, StudentReward
-from hftrain.models.load import context_length, load_for_inference, merged
+from hftrain.methods.rlt.teacher import RltArguments, RltEncoder, RltTrainer, StudentReward
+from hftrain.models.kinds import CausalLm
+from hftrain.models.load import load_for_inference
+from hftrain.models.merging import merged
 from hftrain.result import RunResult
+from hftrain.traits import trainer_class, traits_of
 
 _QUESTIONS_AT_ONCE = 32
 
@@ -22,7 +25,7 @@ _QUESTIONS_AT_ONCE = 32
 def explain(result: RunResult, candidates: int = 4, batch_size: int = 16, file: str = "explanations.jsonl") -> None:
     """For each training question, keep the best of `candidates` explanations, as a chat in the student's layout."""
     config = Config.model_validate(result.config)
-    if config.method.name != "rlt" or result.model_dir is None:
+    if not issubclass(traits_of(trainer_class(config.trainer)), RltTrainer) or result.model_dir is None:
         raise UserError("The explain hook needs method=rlt and save_final_model=true.")
     path = result.output_dir / file
     partial = path.with_name(path.name + ".partial")
@@ -47,15 +50,17 @@ def explain(result: RunResult, candidates: int = 4, batch_size: int = 16, file: 
 def _best_rows(config: Config, result: RunResult, candidates: int, batch_size: int) -> Iterator[dict[str, Any] | None]:
     from trl.trainer.utils import add_fused_lm_head
 
-    tokenizer = load_tokenizer(config)
-    data = prepare_data(config, tokenizer, context_length(config))
-    examples = getattr(data.train, "examples", data.train)  # Each question once, also when sources have weights.
+    data = load_data(config)
+    tokenizer = data.tokenizer
+    assert isinstance(data.encoder, RltEncoder)
+    examples = data.train.examples if isinstance(data.train, Mixture) else data.train  # Each question once.
     temperature, limit = (
         config.args.get(n, getattr(RltArguments, n)) for n in ("temperature", "max_completion_length")
     )
     device = "cpu" if config.args.get("use_cpu") else None
     names = str(result.model_dir), config.trainer.options["student"]
-    teacher, student = (merged(load_for_inference(name, config.model, device=device)) for name in names)
+    settings = ModelConfig(dtype=config.model.dtype, trust_remote_code=config.model.trust_remote_code)
+    teacher, student = (merged(load_for_inference(name, CausalLm(), settings, device)) for name in names)
     for model in (teacher, student):
         fit_to_trl_head(model)
         add_fused_lm_head(model, temperature=temperature)

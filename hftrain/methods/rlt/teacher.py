@@ -11,14 +11,16 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from hftrain.config.schema import Config
+from hftrain.config.schema import Config, ModelConfig
 from hftrain.data.padding import pad, pad_inputs
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
 from hftrain.methods.grpo import GrpoArguments, GrpoTrainer
 from hftrain.methods.grpo.prompt_encoder import PromptEncoder
 from hftrain.methods.rlt.layout import TEACHER_SYSTEM, Layouts, cut_explanation, is_turned_off, question_and_solution
-from hftrain.models.load import load_trained, merged
+from hftrain.models.kinds import CausalLm
+from hftrain.models.load import load_saved
+from hftrain.models.merging import merged
 from hftrain.records import IGNORE, Example, Record
 from hftrain.runs.exported import check_weights
 from hftrain.with_trl import prepare_frozen
@@ -105,10 +107,10 @@ class RltTrainer(GrpoTrainer):
         check_weights(name)
         as_student = config.model.model_copy(update={"name": name, "revision": None, "chat_template": None})
         try:
-            student = load_tokenizer(config.model_copy(update={"model": as_student, "tokenizer": None}))
+            student = load_tokenizer(as_student).tokenizer
         except UserError as error:
             raise UserError(f"trainer.student: {str(error).removeprefix('model.name: ')}") from error
-        if student.get_vocab() != load_tokenizer(config).get_vocab():
+        if student.get_vocab() != load_tokenizer(config.model, config.tokenizer).tokenizer.get_vocab():
             raise UserError(f"trainer.student: {name} has another vocabulary than the teacher. They must share one.")
 
     def __init__(
@@ -132,7 +134,9 @@ class RltTrainer(GrpoTrainer):
             data.encoder.layouts, solution_min_weight, kl_weight, kl_max_weight, missing_tag_penalty
         )
         dtype = torch.bfloat16 if args.bf16 else torch.float32
-        frozen = load_trained(str(student), trust_remote_code=run_config.model.trust_remote_code, dtype=dtype)
+        frozen = load_saved(
+            str(student), CausalLm(), ModelConfig(trust_remote_code=run_config.model.trust_remote_code), dtype=dtype
+        )
         self.student = prepare_frozen(merged(frozen), self)
         self.reward_func_names[-1] = "student"
 

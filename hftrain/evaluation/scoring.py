@@ -1,0 +1,139 @@
+"""Score a saved model, and its base, on held-out examples. The method's own Trainer gives the loss and the measures."""
+
+import gc
+import heapq
+import math
+import os.path
+import tempfile
+from dataclasses import dataclass, replace
+from typing import Any
+
+import transformers
+
+from hftrain.batching.trainer import StepTrainer
+from hftrain.config.schema import Config, PeftConfig
+from hftrain.console import log
+from hftrain.data.encoder import Encoder
+from hftrain.data.prepare import load_data
+from hftrain.data.prepared import PreparedData
+from hftrain.devices.arguments import evaluation_arguments
+from hftrain.errors import UserError
+from hftrain.evaluation.reply_metrics import ReplyMetrics
+from hftrain.generation.sampling import Reply
+from hftrain.models.load import grow_embeddings, load_saved, use_padding_token
+from hftrain.models.trainable import ModelPlan, check_vocabulary
+from hftrain.progress import counting
+from hftrain.records import IGNORE
+from hftrain.runs.quality import quality_scores
+from hftrain.saved import SavedModel
+from hftrain.trainers import check_trainer, initial_model, make_trainer, plan_model
+from hftrain.traits import trainer_class, traits_of
+
+
+@dataclass
+class Scored:
+    scores: dict[str, float | None]
+    replies: list[Reply]
+    worst: list[dict[str, Any]]
+
+
+def score_with_base(saved: SavedModel) -> dict[str, Any]:
+    """What `hftrain evaluate --json` prints."""
+    config, settings = saved.config, saved.config.evaluation
+    transformers.set_seed(config.seed)
+    check_trainer(config)
+    with tempfile.TemporaryDirectory() as scratch:
+        args = evaluation_arguments(config, traits_of(trainer_class(config.trainer)).loss_depends_on_batch, scratch)
+        data = load_data(config, trained=saved.model_config())
+        if not data.eval:
+            raise UserError("There is no held-out data to score. Name some, as in data.eval=test.jsonl.")
+        plan, metrics = plan_model(config, data), None
+        if settings.names or (plan.kind.generates and data.encoder and not config.model.target):
+            metrics = ReplyMetrics.of(config, data, settings.max_examples if settings.names else settings.samples)
+
+        log.info("Scoring %s", saved.name)
+        if not config.model.target:
+            check_vocabulary(plan, data.summary.get("max_token_id", 0))
+        trained = _score(
+            load_saved(saved.name, plan.kind, config.model, **plan.loading_options(args)), config, args, data, metrics
+        )
+        base = None
+        if saved.base:
+            gc.collect()
+            log.info("Scoring %s", saved.base_name)
+            base = _score(_base_model(saved, plan, args), config, args, data, metrics)
+    examples = sum(len(dataset) for dataset in data.eval.values())
+    return trained.scores | {
+        "base": base and base.scores,
+        "model": saved.name,
+        "base_model": saved.base_name,
+        "data": {"sources": list(data.eval), "examples": examples, "answered": len(trained.replies)},
+        "generation": metrics and {"max_new_tokens": metrics.max_new_tokens},
+        "samples": metrics.samples(trained.replies, base.replies if base else None) if metrics else [],
+        "worst": trained.worst,
+    }
+
+
+def _base_model(saved: SavedModel, plan: ModelPlan, args: Any) -> Any:
+    """As the run began with it, new head included."""
+    assert saved.base
+    # A new LoRA adapter would change nothing but the speed. Without it, the weights must take no more memory.
+    peft = PeftConfig() if plan.peft.name == "lora" and not plan.settings.target else plan.peft
+    settings = saved.base.model_copy(update={"dtype": str(plan.dtype(args)).removeprefix("torch.")})
+    return initial_model(replace(plan, settings=settings, peft=peft), args, saved.base_weights)
+
+
+def _score(model: Any, config: Config, args: Any, data: PreparedData, metrics: ReplyMetrics | None) -> Scored:
+    if not config.model.target:  # A base model may lack tokens that the trained one was given.
+        grow_embeddings(model, data.summary.get("max_token_id", 0) + 1)
+        use_padding_token(model, data.tokenizer)
+    transformers.set_seed(config.seed)
+    trainer = make_trainer(config, model, args, data)
+    trainer.callback_handler.callbacks = []  # They report on a run, and there is none.
+    scores, replies = trainer.evaluate(), []
+    if metrics and metrics.questions:
+        with counting("Answering", len(metrics.questions)) as advance:
+            replies = metrics.answer(trainer, lambda count: advance(count * args.world_size))
+        scores |= metrics.score(replies)
+        if metrics.settings.names and (cut := sum(not reply.stopped for reply in replies)):
+            log.info(
+                "%d of %d replies were cut at evaluation.max_new_tokens=%d.", cut, len(replies), metrics.max_new_tokens
+            )
+    worst = []
+    if isinstance(trainer, StepTrainer) and data.tokenizer is not None:
+        encoder = data.encoder or Encoder(config, data.tokenizer, 0)
+        worst = _worst(trainer.example_losses, data.eval, encoder, config.evaluation.samples)
+    finite = {name: value if math.isfinite(value) else None for name, value in quality_scores(scores).items()}
+    return Scored(finite, replies, worst)
+
+
+def _worst(
+    losses: dict[str, list[tuple[float, int]]], datasets: dict[str, Any], encoder: Encoder, count: int
+) -> list[dict[str, Any]]:
+    """The examples with the highest mean loss."""
+    means = (
+        (loss / size, name, index)
+        for name, pairs in zip(datasets, losses.values(), strict=False)
+        for index, (loss, size) in enumerate(pairs)
+        if size and math.isfinite(loss)
+    )
+    return [
+        {"source": name, "index": index, "loss": loss, **_shown(datasets[name], index, encoder)}
+        for loss, name, index in heapq.nlargest(count, means)
+    ]
+
+
+def _shown(dataset: Any, index: int, encoder: Encoder) -> dict[str, str]:
+    """The text up to the first trained token, less the lines that the other examples also begin with, and the rest."""
+    decode, example = encoder.tokenizer.decode, dataset[index]
+    sequences = encoder.sequences(example)
+    if (label := encoder.describe(example).get("label")) is not None:
+        texts = [decode(ids, skip_special_tokens=True) for ids, _ in sequences]
+        return {"prompt": "\n".join(texts), "reference": str(label)}
+    ids, labels = sequences[0]
+    start = next((at for at, label in enumerate(labels) if label != IGNORE), 0)
+    prompt = decode(ids[:start])
+    others = [decode(encoder.sequences(dataset[at])[0][0]) for at in range(0, len(dataset), len(dataset) // 8 + 1)]
+    shared = os.path.commonprefix([prompt, *others]).rfind("\n") + 1 if len(dataset) > 1 else 0  # noqa: RUF071
+    shared = shared if prompt[shared:] else 0
+    return {"prompt": "…" * bool(shared) + prompt[shared:], "reference": decode(ids[start:])}

@@ -1,0 +1,179 @@
+"""A model that a command is given: its weights, the config that goes with them, and the model that it started from.
+
+Finding one imports no torch, so that a wrong name fails at once.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import yaml
+
+from hftrain.config.compose import compose_config, overridden_keys
+from hftrain.config.credentials import refuse_removed_secrets
+from hftrain.config.groups import choices, method_file
+from hftrain.config.schema import Config, ModelConfig
+from hftrain.config.yaml_text import with_losses_marked
+from hftrain.console import log
+from hftrain.errors import UserError
+from hftrain.models.kinds import ModelKind, kind_of
+from hftrain.models.source import adapter_config, model_file, model_json, resolve_model, settings_folder
+from hftrain.runs.checkpoints import has_weights
+from hftrain.runs.exported import check_weights
+from hftrain.runs.folder import CONFIG, read_state
+from hftrain.runs.weights import find_weights, result_of
+
+if TYPE_CHECKING:
+    from hftrain.data.encoder import Encoder
+
+
+@dataclass
+class SavedModel:
+    name: str
+    """The folder or Hub id of the weights."""
+    config: Config
+    overridden: set[str] = field(default_factory=set)
+    """The keys that the command changed."""
+    base: ModelConfig | None = None
+    """The model that it was trained from, if that is known."""
+    base_weights: str | None = None
+    """Weights that replaced the base model's at the start of the run."""
+    run: Path | None = None
+    is_result: bool = False
+    """These are the weights that the run ended with."""
+
+    @classmethod
+    def find(cls, name: str, overrides: Sequence[str] = ()) -> "SavedModel":
+        """`name` is a run, a checkpoint, a model folder or a Hub id."""
+        for word in overrides:
+            if "=" not in word:
+                raise UserError(f"'{word}' is not a key=value override. Name one run or model, then the overrides.")
+        if "model.name" in overridden_keys(overrides):
+            raise UserError(f"model.name cannot be overridden here: the model is {name}.")
+        path = Path(name).expanduser()
+        if not path.is_dir():
+            if "/" in resolve_model(name) and path.parent.is_dir():
+                log.info("There is no folder %s, so it is taken for a Hub id.", name)
+            return _without_run(name, overrides)
+        weights, run = find_weights(path)
+        return _in_run(weights, run, overrides) if run else _without_run(str(weights), overrides)
+
+    @property
+    def kind(self) -> ModelKind:
+        return kind_of(self.config.method.model)
+
+    @property
+    def base_name(self) -> str | None:
+        return (self.base_weights or self.base.name or self.base.target) if self.base else None
+
+    def check_base(self) -> None:
+        if self.base_name:
+            check_weights(self.base_name)
+
+    def model_config(self) -> dict[str, Any]:
+        """The config.json that was saved with the weights, which has a classifier's labels."""
+        return model_json(settings_folder(self.name), "config.json", None if self.run else self.config.model.revision)
+
+    def load_encoder(self) -> "Encoder":
+        """The method's encoder, with the tokenizer and the chat template that were saved with the weights."""
+        from hftrain.data.prepare import make_encoder
+        from hftrain.data.tokenizer import load_tokenizer
+        from hftrain.models.load import check_model_fits, context_length
+
+        settings, own_tokenizer = self.config.model, self.config.tokenizer
+        if self.run:
+            template = settings.chat_template if "model.chat_template" in self.overridden else None
+            changes = {"name": settings_folder(self.name), "revision": None, "chat_template": template}
+            settings, own_tokenizer = settings.model_copy(update=changes), None
+        check_model_fits(self.config.method, settings)
+        return make_encoder(self.config, load_tokenizer(settings, own_tokenizer), context_length(settings))
+
+    def load(self, tokenizer: Any, device: Any = None, base: bool = False) -> Any:
+        """The model, or its base, ready to be given what `tokenizer` makes."""
+        from hftrain.models.load import grow_embeddings, load_for_inference, use_padding_token
+
+        name, settings = (self.base_name, self.base) if base else (self.name, self.config.model)
+        assert name and settings
+        model = load_for_inference(name, self.kind, settings, device)
+        if not settings.target:  # A base model may lack tokens that the trained one was given.
+            grow_embeddings(model, len(tokenizer))
+            use_padding_token(model, tokenizer)
+        return model
+
+
+def _in_run(weights: Path, run: Path, overrides: Sequence[str]) -> SavedModel:
+    config = compose_config([str(run / CONFIG), *overrides], lambda *_: str(run))  # The run may have moved.
+    result = result_of(run)
+    return SavedModel(
+        name=str(weights / "ema" if has_weights(weights / "ema") else weights),  # The average is what is exported.
+        config=config,
+        overridden=overridden_keys(overrides),
+        base=config.model,
+        base_weights=(read_state(run).get("trained") or {}).get("base_weights"),
+        run=run,
+        is_result=result is not None and weights.resolve() == result.resolve(),
+    )
+
+
+def _without_run(name: str, overrides: Sequence[str]) -> SavedModel:
+    config = config_without_run(name, overrides)
+    saved = SavedModel(name, config, overridden_keys(overrides))
+    adapter, exported = adapter_config(name, config.model.revision), _exported_config(name, config.model.revision)
+    if "data.system" not in saved.overridden:
+        config.data.system = exported.get("data", {}).get("system")
+        refuse_removed_secrets({"data": {"system": config.data.system}})
+    base = {key: exported.get("model", {}).get(key) for key in ("name", "revision")}
+    if adapter:
+        base = {"name": adapter["base_model_name_or_path"], "revision": adapter.get("revision")}
+    if adapter or "/" in (base["name"] or ""):  # Of a local folder, an export keeps only the last part.
+        saved.base = config.model.model_copy(update=base)
+    return saved
+
+
+def config_without_run(name: str, overrides: Sequence[str]) -> Config:
+    """For a Hub model or a lone folder: the defaults of the method that suits it, unless `overrides` choose one."""
+    from hftrain.models.load import loading
+
+    def composed(*method: str) -> Config:
+        return compose_config([f"model.name={name}", *method, *overrides], lambda *_: "")
+
+    config = composed()
+    if "method" in overridden_keys(overrides):
+        return config
+    with loading(name):
+        method = _suitable_method(name, config.model.revision)
+    return composed(f"method={method}") if method else config
+
+
+def _suitable_method(name: str, revision: str | None) -> str | None:
+    """Only the YAML files of hftrain and of the user count: a dotted path in a stranger's model is never imported."""
+    methods = {choice: method_file(choice).get("method") or {} for choice in choices("method")}
+    trained = _exported_config(name, revision).get("method", {})
+    # Without its run, a language model that has read the usual rows is scored and prompted as the default method's.
+    is_plain = trained.get("model") == "causal_lm" and not isinstance(trained.get("columns"), dict)
+    if str(trained.get("name")) in methods and not is_plain:
+        return trained["name"]
+    if "." in str(trained.get("model")) or isinstance(trained.get("columns"), dict):
+        raise UserError(
+            f"{name} was trained with method={trained.get('name')}, which is not here. Run this command in the folder "
+            "that has its cfgs/method/, or choose another with method=."
+        )
+    adapter = adapter_config(name, revision)
+    classes = model_json(name, "config.json", revision).get("architectures") or []
+    classes += [adapter.get("task_type"), (adapter.get("auto_mapping") or {}).get("base_model_class")]
+    for choice, method in methods.items():
+        if any(str(found).endswith(tuple(method.get("architectures", ()))) for found in classes):
+            return choice
+    return None
+
+
+def _exported_config(name: str, revision: str | None) -> dict[str, Any]:
+    """The config.yaml that hftrain puts in an export. It may be a stranger's, so it is only read, never composed."""
+    text = model_file(name, CONFIG, revision)
+    try:
+        saved = with_losses_marked(yaml.safe_load(text), text.decode(errors="replace"))
+    except yaml.YAMLError:
+        return {}
+    ours = isinstance(saved, dict) and all(isinstance(saved.get(key), dict) for key in ("method", "model", "data"))
+    return saved if ours else {}

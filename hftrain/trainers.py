@@ -1,0 +1,88 @@
+"""Make a method's Trainer, to train a model or only to score one."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import datasets
+import torch
+from pydantic import TypeAdapter, ValidationError
+
+from hftrain.batching.trainer import StepTrainer
+from hftrain.config.calling import UserFunction
+from hftrain.config.schema import Config
+from hftrain.config.section import Target
+from hftrain.config.targets import bind
+from hftrain.data.mixing import Mixture
+from hftrain.data.prepared import PreparedData
+from hftrain.data.stream import Stream
+from hftrain.devices.engine import check_engine
+from hftrain.errors import UserError
+from hftrain.models.kinds import kind_of
+from hftrain.models.trainable import ModelPlan, build_model
+from hftrain.traits import ChecksConfig, trainer_class, traits_of
+
+
+def is_step_trainer(entry: Target) -> bool:
+    return issubclass(traits_of(trainer_class(entry)), StepTrainer)
+
+
+def check_trainer(config: Config) -> None:
+    """Before any weights are loaded: the Trainer's options, and its own `check_config`."""
+    target, options = _bound(config.trainer).func, config.trainer.options
+    # Users' own annotations were never enforced, and need not be true.
+    parameters = inspect.signature(target).parameters if config.trainer.target.startswith("hftrain.") else {}
+    for name in parameters.keys() & options.keys():
+        try:
+            TypeAdapter(parameters[name].annotation).validate_python(options[name], strict=True)
+        except ValidationError as error:
+            raise UserError(f"trainer.{name}={options[name]!r}: {error.errors()[0]['msg']}.") from error
+    if isinstance(target, ChecksConfig):
+        target.check_config(config)
+
+
+def plan_model(config: Config, data: PreparedData) -> ModelPlan:
+    return ModelPlan(
+        kind_of(config.method.model),
+        config.model,
+        config.peft,
+        head=data.encoder.model_settings if data.encoder else {},
+        vocabulary=len(data.tokenizer) if data.new_token_ids else 0,
+        new_token_ids=data.new_token_ids,
+        stop_token_ids=data.stop_token_ids,
+    )
+
+
+def initial_model(plan: ModelPlan, args: Any, weights_from: str | None = None) -> Any:
+    """A copy of the model as it is before any training, such as DPO's reference."""
+    with torch.random.fork_rng(devices=[]):  # GRPO has by now given each rank a seed of its own.
+        torch.default_generator.manual_seed(args.seed)
+        return build_model(plan, args, weights_from)
+
+
+def make_trainer(config: Config, model: Any, args: Any, data: PreparedData) -> Any:
+    by_step = is_step_trainer(config.trainer)
+    train, held_out = data.train, list(data.eval.values())
+    if isinstance(train, Stream) and not by_step:
+        raise UserError(f"method={config.method.name} cannot resume a stream exactly. Remove data.streaming.")
+    if isinstance(train, Mixture) and not by_step:
+        train = train.fixed(config.seed, config.data.shuffle)
+    if len(held_out) > 1:
+        # Given several, a plain Trainer reports no overall loss, and TRL's metrics describe only the last.
+        held_out = [data.eval if by_step or config.dataset else datasets.concatenate_datasets(held_out)]
+    always = {"model": model, "args": args, "train_dataset": train, "processing_class": data.tokenizer}
+    always |= {"eval_dataset": held_out[0] if held_out else None} | ({"run_config": config} if by_step else {})
+    trainer = UserFunction(partial(_bound(config.trainer), **always), "trainer")(
+        run_config=config, data=data, load_initial=partial(initial_model, plan_model(config, data), args)
+    )
+    if isinstance(trainer, StepTrainer):
+        trainer.encoder = data.encoder
+    check_engine(trainer)
+    return trainer
+
+
+def _bound(entry: Target) -> partial[Any]:
+    options = entry.options
+    # Nested `_target_` entries are built, but rewards are functions that the Trainer calls later.
+    unbuilt = {"rewards": options.pop("rewards")} if "rewards" in options else {}
+    return partial(bind(Target(_target_=entry.target, **options), "trainer"), **unbuilt)
