@@ -16,8 +16,8 @@ from hftrain.readers.options import FileOptions, plain_name
 from hftrain.readers.workbook_survey import Survey, survey_sheets
 from hftrain.records import Row, RowError
 
-# How Excel writes a control character, such as a tab.
-_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f])_")
+# How Excel writes a control character, such as a tab, and the `_` of text that only looks like this.
+_ESCAPE = re.compile(r"_x(00[01][0-9A-Fa-f]|005F|FFF[EF])_")
 
 
 class _Error(str):
