@@ -106,8 +106,10 @@ class BadRow(Exception):
 class RowError(UserError):
     """A row that cannot be used. Readers yield it rather than raise it, so that the row can be skipped."""
 
-    def __init__(self, place: str, cause: object) -> None:
+    def __init__(self, place: str, cause: object, values: dict[str, Any] | None = None) -> None:
         super().__init__(f"{place}: {cause}")
+        self.values = values
+        """The row, if it could be read."""
 
 
 # A row's place, such as "chats.jsonl, line 7", and its values.

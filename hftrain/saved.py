@@ -15,10 +15,9 @@ from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.groups import choices, method_file
 from hftrain.config.schema import Config, ModelConfig
 from hftrain.config.yaml_text import with_losses_marked
-from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.models.kinds import ModelKind, kind_of
-from hftrain.models.source import adapter_config, model_file, model_json, resolve_model, settings_folder
+from hftrain.models.source import ADAPTER_CONFIG, adapter_config, model_file, model_json, resolve_model, settings_folder
 from hftrain.runs.checkpoints import has_weights
 from hftrain.runs.exported import check_weights
 from hftrain.runs.folder import CONFIG, read_state
@@ -53,9 +52,7 @@ class SavedModel:
             raise UserError(f"model.name cannot be overridden here: the model is {name}.")
         path = Path(name).expanduser()
         if not path.is_dir():
-            if "/" in resolve_model(name) and path.parent.is_dir():
-                log.info("There is no folder %s, so it is taken for a Hub id.", name)
-            return _without_run(name, overrides)
+            return _without_run(resolve_model(name), overrides)
         weights, run = find_weights(path)
         return _in_run(weights, run, overrides) if run else _without_run(str(weights), overrides)
 
@@ -70,6 +67,10 @@ class SavedModel:
     def check_base(self) -> None:
         if self.base_name:
             check_weights(self.base_name)
+
+    def data_summary(self) -> dict[str, Any]:
+        """What run.json says of the training data; nothing without a run."""
+        return read_state(self.run).get("data") or {} if self.run else {}
 
     def model_config(self) -> dict[str, Any]:
         """The config.json that was saved with the weights, which has a classifier's labels."""
@@ -139,10 +140,15 @@ def config_without_run(name: str, overrides: Sequence[str]) -> Config:
         return compose_config([f"model.name={name}", *method, *overrides], lambda *_: "")
 
     config = composed()
-    if "method" in overridden_keys(overrides):
-        return config
     with loading(name):
-        method = _suitable_method(name, config.model.revision)
+        if not any(model_file(name, file, config.model.revision) for file in ("config.json", ADAPTER_CONFIG)):
+            raise UserError(
+                f"{name} has no config.json and belongs to no run, so its kind of model is unknown."
+                if Path(name).is_dir()
+                else f"There is no folder {name}, and no such model was found on the Hub. Check the name; a private "
+                "or gated model needs 'hf auth login'."
+            )
+        method = None if "method" in overridden_keys(overrides) else _suitable_method(name, config.model.revision)
     return composed(f"method={method}") if method else config
 
 

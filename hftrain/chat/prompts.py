@@ -48,9 +48,9 @@ class Prompts:
         messages, reference = record.prompt_and_reference()
         if not (messages or record.text):
             raise BadRow("it has no prompt. Name its column with data.columns.prompt=.")
-        messages = messages or [{"role": "user", "content": record.text or ""}]
-        if self.system and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": self.system}, *messages]
+        messages = messages or [{"role": "user", "content": "\n\n".join(filter(None, [record.text, record.text_pair]))}]
+        if (system := record.system or self.system) and messages[0]["role"] != "system":
+            messages = [{"role": "system", "content": system}, *messages]
         return Question(record, messages, self.encode(messages, record), reference)
 
     def decode(self, ids: list[int]) -> str:

@@ -17,6 +17,7 @@ from hftrain.runs import disk
 COMMANDS = {
     "inspect": "show the tokens that a run would train on",
     "evaluate": "score a run beside its base model",
+    "predict": "add a model's prediction to each row of a file",
     "chat": "talk to a trained model, or answer a file of prompts",
     "report": "write a run's curves, metrics and samples as one HTML page",
     "export": "write a standalone model from a run or checkpoint",

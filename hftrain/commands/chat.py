@@ -50,7 +50,9 @@ def main(argv: Sequence[str]) -> None:
         saved = SavedModel.find(arguments.run, arguments.overrides)
         config = saved.config
         if not saved.kind.generates or config.model.target:
-            raise UserError(f"{arguments.run} does not generate text. Score it with: hftrain evaluate {arguments.run}")
+            raise UserError(
+                f"{arguments.run} does not generate text. Try: hftrain predict {arguments.run} --input FILE"
+            )
         if arguments.base and not saved.base:
             raise UserError(f"{arguments.run} does not say which model it was trained from. Remove --base.")
         saved.base = saved.base if arguments.base else None

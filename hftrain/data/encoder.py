@@ -12,6 +12,7 @@ from hftrain.chat.masks import ChatMasker
 from hftrain.chat.prompts import Prompts, Question
 from hftrain.chat.tokens import SpanTokenizer, Tokens, decode, runs
 from hftrain.config.schema import Config
+from hftrain.errors import UserError
 from hftrain.records import IGNORE, BadRow, Example, Record, RowError
 
 IDS = pa.list_(pa.int32())
@@ -26,6 +27,8 @@ class Encoder:
     """The examples carry their whole row, for the user's own functions."""
     imitates_answers: ClassVar[bool] = False
     """The model learns to write the rows' answers, so its replies will be about as long."""
+    prediction_columns: ClassVar[tuple[str, ...]] = ("prediction",)
+    """What `predict` adds to a row. Add `score` if it has a confidence."""
     model_settings: dict[str, Any] = {}
     """What the data decides in the model's config, such as a classifier's labels."""
 
@@ -85,9 +88,23 @@ class Encoder:
         trained = [decode(self.tokenizer, ids) for sequence in sequences for keep, ids in runs(*sequence) if keep]
         return example | {"text": text, "trained": trained}
 
+    # What a method overrides to predict.
+
+    def inputs(self, record: Record) -> list[Example]:
+        """As `encode`, but with no answers. A model that generates is given what `ask` makes instead."""
+        raise UserError(
+            f"{type(self).__name__} cannot predict. Give it `inputs` and `predict`: see docs/architecture.md."
+        )
+
     def ask(self, record: Record) -> Question:
         """For a model that generates: the record's prompt, and the answer that a reply is compared with."""
+        if record.values:
+            raise UserError(f"{type(self).__name__} cannot prompt its model. Give it `ask`: see docs/architecture.md.")
         return self.prompts.question(record)
+
+    def predict(self, record: Record, inputs: list[Example], outputs: list[dict[str, Any]]) -> dict[str, Any]:
+        """A row's `prediction_columns`. Each input has its outputs: the model's tensors, or the `text` of its reply."""
+        return {"prediction": outputs[0]["text"]}
 
     # What a method calls.
 
@@ -113,15 +130,15 @@ class Encoder:
         except BadRow as cause:
             raise RowError(record.place, cause) from None
 
-    def tokenize_text(self, *texts: str) -> Example | None:
-        """The inputs for a text or a pair, as `pipeline` makes them. None if it is dropped as too long."""
+    def tokenize_text(self, *texts: str) -> list[Example]:
+        """The inputs for a text or a pair, as `pipeline` makes them: one, or none if it is dropped as too long."""
         options = {"split_special_tokens": self.escaping.enabled, "verbose": False}
         tokens = self.tokenizer(*texts, **options)
         if (outcome := self.overflow(len(tokens["input_ids"]))) == "drop":
-            return None
+            return []
         if outcome == "cut":
             tokens = self.tokenizer(*texts, truncation=True, max_length=self.max_length, **options)
-        return {"input_ids": tokens["input_ids"], "token_type_ids": tokens.get("token_type_ids", [])}
+        return [{"input_ids": tokens["input_ids"], "token_type_ids": tokens.get("token_type_ids", [])}]
 
     def overflow(
         self, length: int, prompt: int = 0, may_split: bool = False

@@ -120,7 +120,7 @@ class Source:
                         row if isinstance(row, RowError) else shaper.record(*row, is_document, in_table),
                     )
                 except BadRow as cause:
-                    yield index, number, RowError(row[0], cause)  # type: ignore[index]
+                    yield index, number, RowError(row[0], cause, row[1])  # type: ignore[index]
             bookmark.position = bookmark.line = 0
 
     def records(self) -> Iterator[Record]:

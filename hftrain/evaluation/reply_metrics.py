@@ -44,8 +44,14 @@ class ReplyMetrics:
             raise UserError(
                 f"evaluation.{key} needs eval data. Set data.eval, or hold some out with data.eval_fraction."
             )
+        asks_itself = type(data.encoder).ask is not Encoder.ask
         records = _sample(
-            (record for record in data.eval_records() if record.values or record.prompt_and_reference()[0]), limit
+            (
+                record
+                for record in data.eval_records()
+                if (record.values and asks_itself) or record.prompt_and_reference()[0]
+            ),
+            limit,
         )
         return cls(
             config.evaluation, data.encoder, records, data.stop_token_ids, config.args.get("max_completion_length")

@@ -25,6 +25,7 @@ class MlmEncoder(Encoder):
     """`labels` marks the tokens that may be hidden: a document's text, or the answer that follows a prompt."""
 
     schema = pa.schema({"input_ids": IDS, "token_type_ids": IDS, "labels": IDS})
+    prediction_columns = ("prediction", "score")
 
     def settings(self) -> Any:
         return None
@@ -49,6 +50,30 @@ class MlmEncoder(Encoder):
         if examples and not useful:
             self.counts["dropped_nothing_to_learn"] += 1
         return useful
+
+    def inputs(self, record: Record) -> list[Example]:
+        """The text, or the prompt and its answer, with the mask tokens that the user typed, or else one at the end."""
+        mask, (prompt, answer) = self.tokenizer.mask_token, record.prompt_and_reference()
+        if record.text is not None:
+            texts = ["\n\n".join(filter(None, [record.text, record.text_pair]))]
+        else:
+            texts = ["\n\n".join(turn["content"] for turn in prompt), answer if answer and mask in answer else ""]
+        if not texts[0].strip():
+            raise BadRow(f"method=mlm_u needs a text with a {mask}. {column_hint(record.columns, ('text',))}")
+        if mask not in "".join(texts):
+            self.counts[f"with no {mask}, so one is added at the end"] += 1
+            texts[-1] = f"{texts[-1]} {mask}".lstrip()
+        tokens = self.tokenizer(*texts, verbose=False)
+        if self.overflow(length := len(tokens["input_ids"]), prompt=length) == "drop":  # A cut could lose the mask.
+            return []
+        return [{"input_ids": tokens["input_ids"], "token_type_ids": tokens.get("token_type_ids", [])}]
+
+    def predict(self, record: Record, inputs: list[Example], outputs: list[dict[str, Any]]) -> dict[str, Any]:
+        """The likeliest token for each mask, and the product of their probabilities."""
+        masks = np.flatnonzero(np.equal(inputs[0]["input_ids"], self.tokenizer.mask_token_id))
+        chances, ids = outputs[0]["logits"][masks].float().softmax(-1).max(-1)
+        words = [self.tokenizer.decode([token]) for token in ids.tolist()]
+        return {"prediction": words if len(words) > 1 else words[0], "score": chances.prod().item()}
 
     def _given(self, record: Record) -> list[Example]:
         ids, labels, limit = record.input_ids or [], record.labels or [], self.max_length

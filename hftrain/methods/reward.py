@@ -29,6 +29,23 @@ class RewardEncoder(PairEncoder):
             return []
         return [ids[: self.max_length] for ids in sides]
 
+    def inputs(self, record: Record) -> list[Example]:
+        """A chat that ends with the answer to score, both sides of a preference pair, or a text."""
+        chat = record.messages or []
+        if record.text and record.text.strip():
+            return self.tokenize_text(*filter(None, [record.text, record.text_pair]))
+        if record.chosen and record.rejected:
+            sides = self.pair(record, chat, record.chosen, record.rejected)
+        elif chat and chat[-1]["role"] == "assistant":
+            sides = self.pair(record, chat[:-1], chat[-1:])
+        else:
+            raise self.needs(record, "a prompt and an answer to score", "prompt", "completion")
+        return [{"input_ids": ids} for ids in sides]
+
+    def predict(self, record: Record, inputs: list[Example], outputs: list[dict[str, Any]]) -> dict[str, Any]:
+        rewards = [output["logits"][0].item() for output in outputs]
+        return {"prediction": rewards if len(rewards) > 1 else rewards[0]}
+
     def _whole(self, record: Record, prompt: list[Message], answer: list[Message]) -> list[int]:
         if self.tokenizer.chat_template:
             return self.chat_tokens(record, prompt, answer)[0]
@@ -37,7 +54,7 @@ class RewardEncoder(PairEncoder):
         return self.tokenizer(text, split_special_tokens=self.escaping.enabled, verbose=False)["input_ids"]
 
     def sequences(self, example: Example) -> list[Tokens]:
-        return [answered(example[side], []) for side in self.schema.names]
+        return [answered(example[side], []) for side in (*self.schema.names, "input_ids") if side in example]
 
 
 @dataclass

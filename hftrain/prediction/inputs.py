@@ -8,8 +8,8 @@ from hftrain.config.data import Columns, DataConfig, ReadOptions
 from hftrain.console import log
 from hftrain.data.sources import Source, find_sources, read_records
 from hftrain.errors import UserError
-from hftrain.records import RowError
-from hftrain.rows.purpose import Purpose, purpose_of
+from hftrain.records import Record
+from hftrain.rows.purpose import purpose_of
 from hftrain.saved import SavedModel
 
 _ROWS_TO_COMPARE = 200
@@ -49,29 +49,35 @@ def input_sources(paths: Sequence[str], saved: SavedModel) -> list[Source]:
     except UserError as error:
         raise UserError(str(error).replace("data.train: ", "--input: ")) from None
     is_named = any(key.startswith("data.columns") for key in saved.overridden)
-    trained = data.columns if is_named or not data.train else data.sources("train")[0].columns
-    return [_with_columns(source, _choices(trained, purpose, is_named)) for source in sources]
+    named = data.columns if is_named or not data.train else data.sources("train")[0].columns
+    # An answer's column may be missing. So may all of the run's, if the file's own names say what it holds.
+    answers = _ANSWER_COLUMNS if not purpose.own_columns else dict(named).keys() - purpose.own_columns.keys()
+    choices = [named, Columns(**{name: spec for name, spec in named if name not in answers})]
+    if not is_named:
+        choices = [*_as_in_training(saved), *choices, Columns()]
+    return [_with_columns(source, choices) for source in sources]
 
 
-def _choices(trained: Columns, purpose: Purpose, is_named: bool) -> list[Columns]:
-    """The run's columns; then the same without those of the answer; then whatever the file's own names suggest."""
-    questions = {name: spec for name, spec in trained if name in purpose.own_columns}
-    if not purpose.own_columns:
-        questions = {name: spec for name, spec in trained if name not in _ANSWER_COLUMNS}
-    return [trained, Columns(**questions), *([] if is_named else [Columns()])]
+def trained_columns(saved: SavedModel) -> dict[str, str]:
+    """Where the run found each part of its first source's rows; nothing for a model without a run."""
+    sources = saved.data_summary().get("sources")
+    return sources[0]["columns"] if sources else {}
+
+
+def _as_in_training(saved: SavedModel) -> list[Columns]:
+    """A text is the same column as in training, even if one such as `response` would now make it look like a prompt."""
+    found = trained_columns(saved)
+    texts = {name: found[name] for name in ("text", "text_pair") if name in found}
+    return [Columns(**texts)] if texts and not isinstance(saved.config.method.columns, dict) else []
 
 
 def _with_columns(source: Source, choices: list[Columns]) -> Source:
-    """With the first choice under which all of its first rows can be read; failing that, the most."""
+    """With the first choice under which the most of its first rows can be read."""
     candidates = [replace(source, config=source.config.model_copy(update={"columns": columns})) for columns in choices]
-    errors = []
-    for candidate in candidates:
-        rows = [row for _, _, row in islice(candidate.read(), _ROWS_TO_COMPARE)]
-        if not rows:
-            raise UserError(f"{source.label} has no rows.")
-        errors.append([row for row in rows if isinstance(row, RowError)])
-        if not errors[-1]:
-            return candidate
-    best = min([1, *range(len(candidates))], key=lambda index: len(errors[index]))
-    source.bad_row(errors[best][0])
-    return candidates[best]
+    good_rows = [
+        sum(isinstance(row, Record) for _, _, row in islice(each.read(), _ROWS_TO_COMPARE)) for each in candidates
+    ]
+    if next(source.read(), None) is None:
+        raise UserError(f"{source.label} has no rows.")
+    # If none can be read, the error should be about the run's columns for the question.
+    return candidates[good_rows.index(max(good_rows))] if any(good_rows) else candidates[max(len(choices) - 2, 1)]

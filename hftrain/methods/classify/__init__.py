@@ -22,6 +22,9 @@ class ClassifyEncoder(Encoder):
     """Tokenizes as `pipeline` does, so that the model is later given what it was trained on."""
 
     schema = pa.schema({"input_ids": IDS, "token_type_ids": IDS, "label": pa.int32()})
+    prediction_columns = ("prediction", "score")
+
+    _problem: str | None = None
 
     def fit(self, records: Iterable[Record]) -> None:
         found: Counter[str] = Counter()
@@ -44,6 +47,7 @@ class ClassifyEncoder(Encoder):
         if not (known := _labels_in(model_config)):
             raise UserError("The model is no classifier: it has no labels. Train it first, with method=classify.")
         self._use(known, self._is_exact(known))
+        self._problem = model_config.get("problem_type")
 
     def _is_exact(self, known: list[str]) -> bool:
         """Whether spelling tells classes apart, as it must if a trained head has two that differ in nothing else."""
@@ -85,10 +89,22 @@ class ClassifyEncoder(Encoder):
         record.leave_parts("system")
         if "messages" in record.parts and any(turn["role"] == "system" for turn in record.messages or []):
             record.unused["the system message"] = [""]
+        return [inputs | {"label": self._ids[label]} for inputs in self.inputs(record)]
+
+    def inputs(self, record: Record) -> list[Example]:
+        if len(texts := _texts(record)) not in (1, 2):
+            raise BadRow(f"method=classify needs a text, or a pair. {column_hint(record.columns, ('text',))}")
         if not texts[0].strip():
             raise BadRow("the text is empty.")
-        inputs = self.tokenize_text(*texts)
-        return [inputs | {"label": self._ids[label]}] if inputs else []
+        return self.tokenize_text(*texts)
+
+    def predict(self, record: Record, inputs: list[Example], outputs: list[dict[str, Any]]) -> dict[str, Any]:
+        """A model from elsewhere may have another kind of head. Its score is then what `pipeline` gives."""
+        scores = outputs[0]["logits"].float()
+        if self._problem != "regression":
+            is_one_of_several = len(scores) > 1 and self._problem != "multi_label_classification"
+            scores = scores.softmax(0) if is_one_of_several else scores.sigmoid()
+        return {"prediction": self.labels[scores.argmax()], "score": scores.max().item()}
 
     def describe(self, example: Example) -> dict[str, Any]:
         no_tokens = self.sequences(example)[0][1]

@@ -1,0 +1,101 @@
+"""Run a saved model on a batch of rows: inputs of like length together, and a share of them on each device."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from accelerate import PartialState
+from accelerate.utils import gather_object, send_to_device
+
+from hftrain.chat.tokens import decode
+from hftrain.console import log
+from hftrain.data.encoder import Encoder
+from hftrain.devices.engine import check_launch, is_sharded, world_size
+from hftrain.errors import UserError
+from hftrain.generation.sampling import generate
+from hftrain.models.merging import merged
+from hftrain.packed.lengths import rope_boundary
+from hftrain.packed.packing import Limits, padded_groups
+from hftrain.records import Example, Record
+from hftrain.saved import SavedModel
+
+DEFAULT_NEW_TOKENS = 512
+_TOKENS_A_PASS = {"cpu": 512, "other": 4096}  # More would only add padding on a CPU.
+Rows = Sequence[tuple[Record, list[Example]]]
+
+
+class ModelOutputs:
+    def __init__(self, saved: SavedModel, encoder: Encoder) -> None:
+        check_launch()
+        if is_sharded():
+            raise UserError("hftrain predict runs on one process, or on several with accelerate_configs/ddp.yaml.")
+        self.rank, device = 0, "cpu" if "args.use_cpu" in saved.overridden and saved.config.args["use_cpu"] else None
+        if world_size() > 1:
+            state = PartialState(cpu=bool(device) or not torch.accelerator.is_available())
+            self.rank, device = state.process_index, state.device
+        self.model = saved.load(encoder.tokenizer, device)
+        first = next(self.model.parameters())
+        if first.dtype == torch.float32:  # In 16 bits, merging would round much of an adapter away.
+            self.model = merged(self.model)
+        self.encoder, self.device, self.generates = encoder, first.device, saved.kind.generates
+        self.batch_size = saved.config.evaluation.batch_size
+        self.max_new_tokens = saved.config.evaluation.max_new_tokens or DEFAULT_NEW_TOKENS
+        tokens = saved.config.packing.token_budget if "packing.token_budget" in saved.overridden else None
+        tokens = tokens or _TOKENS_A_PASS["cpu" if self.device.type == "cpu" else "other"]
+        self.limits = Limits(tokens, alone_from=rope_boundary(self.model) + 1)
+        self._cut = 0
+
+    def predict(self, rows: Rows, advance: Callable[[int], None]) -> list[dict[str, Any]]:
+        """Every rank gets every row's prediction. `advance` is told how many rows have just been done."""
+        sizes = {at: sum(map(self.encoder.size, inputs)) for at, (_, inputs) in enumerate(rows) if inputs}
+        own = sorted(sizes, key=sizes.__getitem__)[self.rank :: world_size()]
+        places = [(at, number) for at in own for number in range(len(rows[at][1]))]
+        inputs = [rows[at][1][number] for at, number in places]
+        waiting: dict[int, dict[int, Any]] = {}
+        done: dict[int, dict[str, Any]] = {}
+        advance(len(rows) - len(sizes))
+        for index, output in self._replies(inputs, advance) if self.generates else self._tensors(inputs):
+            at, number = places[index]
+            waiting.setdefault(at, {})[number] = output
+            if len(waiting[at]) == len(rows[at][1]):  # At once, since a batch's logits may be huge.
+                done[at] = self.encoder.predict(*rows[at], [each for _, each in sorted(waiting.pop(at).items())])
+                advance(0 if self.generates else world_size())
+        done = dict(_from_all_ranks(list(done.items())))
+        return [done.get(at, {}) for at in range(len(rows))]
+
+    def warn_of_cut_replies(self) -> None:
+        if cut := sum(_from_all_ranks([self._cut])):
+            log.warning(
+                "%d replies were cut at --max-new-tokens %d, or at the model's context.", cut, self.max_new_tokens
+            )
+
+    def _tensors(self, inputs: list[Example]) -> Iterator[tuple[int, dict[str, Any]]]:
+        for group in padded_groups([max(self.encoder.size(each), 1) for each in inputs], self.limits, 1)[0]:
+            batch = send_to_device(self.encoder.collate([inputs[index] for index in group]), self.device)
+            with torch.inference_mode():
+                outputs = self.model(**batch)
+            tensors = {
+                name: value for name, value in outputs.items() if isinstance(value, torch.Tensor) and value.dim()
+            }
+            for row, index in enumerate(group):
+                yield index, {name: value[row] for name, value in tensors.items()}
+
+    def _replies(self, inputs: list[Example], advance: Callable[[int], None]) -> Iterator[tuple[int, dict[str, Any]]]:
+        prompts = self.encoder.prompts
+        replies = generate(
+            self.model,
+            [each["input_ids"] for each in inputs],
+            prompts.stop_ids(self.model),
+            self.max_new_tokens,
+            self.batch_size,
+            on_batch=lambda count: advance(count * world_size()),
+        )
+        for index, reply in enumerate(replies):
+            self._cut += not reply.stopped
+            # A continuation keeps the space that joins it to its text.
+            text = decode(prompts.tokenizer, reply.ids) if inputs[index].get("continues") else prompts.decode(reply.ids)
+            yield index, {"text": text, "stopped": reply.stopped}
+
+
+def _from_all_ranks(items: list[Any]) -> list[Any]:
+    return gather_object(items) if world_size() > 1 else items
