@@ -35,11 +35,12 @@ def write_rows(path: Path, count: int) -> None:
 def with_hftrain(model: str, path: str) -> Callable[[], object]:
     import datasets  # noqa: F401
 
-    from hftrain.config.schema import Config
+    import hftrain.methods.sft  # noqa: F401
+    from hftrain.config.compose import load_config
     from hftrain.data.prepare import prepare_data
     from hftrain.data.tokenizer import load_tokenizer
 
-    config = Config.model_validate({"model": {"name": model}, "data": {"train": path}})
+    config = load_config([f"model.name={model}", f"data.train={path}"])
     tokenizer = load_tokenizer(config.model)
     return lambda: prepare_data(config, tokenizer, 1024).train
 

@@ -54,7 +54,7 @@ class RewardEncoder(PairEncoder):
         return self.tokenizer(text, split_special_tokens=self.escaping.enabled, verbose=False)["input_ids"]
 
     def sequences(self, example: Example) -> list[Tokens]:
-        return [answered(example[side], []) for side in (*self.schema.names, "input_ids") if side in example]
+        return [answered(example[side], []) for side in self.schema.names]
 
 
 @dataclass

@@ -47,7 +47,7 @@ class ModelOutputs:
 
     def predict(self, rows: Rows, advance: Callable[[int], None]) -> list[dict[str, Any]]:
         """Every rank gets every row's prediction. `advance` is told how many rows have just been done."""
-        sizes = {at: sum(map(self.encoder.size, inputs)) for at, (_, inputs) in enumerate(rows) if inputs}
+        sizes = {at: sum(map(self._size, inputs)) for at, (_, inputs) in enumerate(rows) if inputs}
         own = sorted(sizes, key=sizes.__getitem__)[self.rank :: world_size()]
         places = [(at, number) for at in own for number in range(len(rows[at][1]))]
         inputs = [rows[at][1][number] for at, number in places]
@@ -69,8 +69,12 @@ class ModelOutputs:
                 "%d replies were cut at --max-new-tokens %d, or at the model's context.", cut, self.max_new_tokens
             )
 
+    def _size(self, inputs: Example) -> int:
+        """A plain text's inputs need not look like the method's examples, as a DPO model's prompts do not."""
+        return len(inputs["input_ids"]) if "input_ids" in inputs else max(self.encoder.size(inputs), 1)
+
     def _tensors(self, inputs: list[Example]) -> Iterator[tuple[int, dict[str, Any]]]:
-        for group in padded_groups([max(self.encoder.size(each), 1) for each in inputs], self.limits, 1)[0]:
+        for group in padded_groups([self._size(each) for each in inputs], self.limits, 1)[0]:
             batch = send_to_device(self.encoder.collate([inputs[index] for index in group]), self.device)
             with torch.inference_mode():
                 outputs = self.model(**batch)
