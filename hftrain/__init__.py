@@ -1,23 +1,54 @@
 """Fine-tune Hugging Face models on exactly the right tokens, without losing a run or wasting compute."""
 
+import os
+import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hftrain.errors import Interrupted, UserError
 from hftrain.moved import MovedModules
 from hftrain.result import RunResult
+
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from pandas import DataFrame
 
 __all__ = ["Interrupted", "RunResult", "UserError", "train"]
 __version__ = "0.1.0"
 
 sys.meta_path.append(MovedModules())
 
+_Path: TypeAlias = str | os.PathLike[str]
+_Settings: TypeAlias = Sequence[str] | Mapping[str, Any] | _Path
+_Data: TypeAlias = "Dataset | DataFrame | Sequence[Mapping[str, Any]] | _Path"
+_Objects: TypeAlias = Sequence[Any] | Mapping[str, Any]
 
-def train(overrides: Sequence[str]) -> RunResult:
-    """Run what `hftrain OVERRIDES` runs. Raises UserError for exit code 2 and Interrupted for 75."""
-    from hftrain.config.compose import load_config
-    from hftrain.console import set_up_output
-    from hftrain.start import start
 
-    set_up_output()
-    return start(load_config(overrides))
+def _calls() -> Any:
+    """Imported on first use, so that `import hftrain` is instant. Importing rich draws a random number."""
+    state = random.getstate()
+    from hftrain.api import calls
+
+    random.setstate(state)
+    return calls
+
+
+def train(
+    overrides: _Settings,
+    *,
+    train_data: "_Data | None" = None,
+    eval_data: "_Data | None" = None,
+    callbacks: _Objects | None = None,
+    metrics: _Objects | None = None,
+    rewards: _Objects | None = None,
+    hooks: _Objects | None = None,
+) -> RunResult:
+    """Run what `hftrain OVERRIDES` runs. The same call continues a run that was stopped.
+
+    `overrides` is a nested or dotted dict, a YAML file's path or a list of `key=value` strings. Data is a Dataset, a
+    DataFrame or a list of dicts. The other keywords take a list of objects, or a dict of them by name.
+    Raises UserError for exit code 2 and Interrupted for 75.
+    """
+    objects = {"callbacks": callbacks, "metrics": metrics, "rewards": rewards, "hooks": hooks}
+    return _calls().train(overrides, train_data=train_data, eval_data=eval_data, **objects)

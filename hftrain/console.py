@@ -1,18 +1,23 @@
-"""Terminal output. Messages go to stderr, so that stdout holds only what a command was asked to print."""
+"""Messages. They go to stderr, so that stdout holds only what a command was asked to print."""
 
 import logging
 import os
 import warnings
+from contextlib import ExitStack
+from typing import Any
 
 from rich.console import Console
 
 from hftrain.masking import masked
 
 log = logging.getLogger("hftrain")
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+IN_NOTEBOOK = Console().is_jupyter
+# A notebook paints stderr red, and rich would make each line an output of its own.
+_PLACE: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if IN_NOTEBOOK else {"stderr": True}
+console = Console(**_PLACE, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 # Libraries read these when they are imported. A value that the user set wins.
-_LIBRARY_ENVIRONMENT = {
+LIBRARY_ENVIRONMENT = {
     "HF_XET_HIGH_PERFORMANCE": "1",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_VERBOSITY": "error",
@@ -22,6 +27,7 @@ _LIBRARY_ENVIRONMENT = {
     "TRL_EXPERIMENTAL_SILENCE": "1",
     "WANDB_SILENT": "true",
 }
+_LEVELS = {"hftrain": logging.DEBUG} | dict.fromkeys(("accelerate", "bitsandbytes", "torch.distributed"), logging.ERROR)
 
 
 def is_main_process() -> bool:
@@ -42,19 +48,35 @@ class _TerminalHandler(logging.Handler):
 
 def set_up_output() -> None:
     """Show hftrain's messages and keep the libraries' out of the terminal. Call it before importing them."""
-    for name, value in _LIBRARY_ENVIRONMENT.items():
+    for name, value in LIBRARY_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
-    if any(isinstance(handler, _TerminalHandler) for handler in log.handlers):
-        return
-    log.addHandler(_TerminalHandler(logging.INFO))
-    log.setLevel(logging.DEBUG)
-    log.propagate = False
-    # Python warnings go to the "py.warnings" logger, which a run copies into train.log.
-    logging.captureWarnings(True)
-    logging.getLogger("py.warnings").addHandler(logging.NullHandler())
-    logging.getLogger("py.warnings").propagate = False
     warnings.filterwarnings("ignore", category=DeprecationWarning)
+    show_messages()
+
+
+def show_messages() -> ExitStack:
+    """Set up logging. Closing the result undoes that."""
+    undo = ExitStack()
+    if any(isinstance(handler, _TerminalHandler) for handler in log.handlers):
+        return undo
+    # Python warnings go to the "py.warnings" logger, which a run copies into train.log.
+    warning_log = logging.getLogger("py.warnings")
+    undo.callback(setattr, warnings, "showwarning", warnings.showwarning)
+    warnings.showwarning = lambda *warning: warning_log.warning("%s", warnings.formatwarning(*warning[:4]))
+    for logger, handler in ((log, _TerminalHandler(logging.INFO)), (warning_log, logging.NullHandler())):
+        undo.callback(setattr, logger, "propagate", logger.propagate)
+        undo.callback(logger.removeHandler, handler)
+        logger.propagate = False
+        logger.addHandler(handler)
+    for name, level in _LEVELS.items():
+        logger = logging.getLogger(name)
+        undo.callback(logger.setLevel, logger.level)
+        logger.setLevel(level)
     # DeepSpeed's handler writes to stdout, and is added while it is imported.
-    logging.getLogger("DeepSpeed").addFilter(lambda record: record.levelno >= logging.ERROR)
-    for name in ("accelerate", "bitsandbytes", "torch.distributed"):
-        logging.getLogger(name).setLevel(logging.ERROR)
+    logging.getLogger("DeepSpeed").addFilter(_is_error)
+    undo.callback(logging.getLogger("DeepSpeed").removeFilter, _is_error)
+    return undo
+
+
+def _is_error(record: logging.LogRecord) -> bool:
+    return record.levelno >= logging.ERROR

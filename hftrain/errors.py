@@ -14,6 +14,10 @@ class HftrainError(Exception):
     def __init__(self, *parts: object) -> None:
         super().__init__(*(masked(part) if isinstance(part, str) else part for part in parts))
 
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows in place of a traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
 
 class UserError(HftrainError):
     """Bad config or data. The message names the place, the cause and the remedy."""

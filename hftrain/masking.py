@@ -4,17 +4,17 @@ import sys
 import traceback
 from typing import Any
 
-_shown_as: dict[str, str] = {}
+shown_as: dict[str, str] = {}
 
 
 def mask(secret: str, shown: str) -> None:
     """From now on, `masked` shows this in the secret's place."""
-    _shown_as[secret] = shown
+    shown_as[secret] = shown
 
 
 def masked(message: str) -> str:
-    for secret in sorted(_shown_as, key=len, reverse=True):  # One secret may be part of another.
-        message = message.replace(secret, _shown_as[secret])
+    for secret in sorted(shown_as, key=len, reverse=True):  # One secret may be part of another.
+        message = message.replace(secret, shown_as[secret])
     return message
 
 

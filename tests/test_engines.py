@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 
 import peft
 import pytest
@@ -129,6 +130,7 @@ def test_each_accelerate_file_trains_exactly_on_gpus(file, overrides, tiny_llama
 def test_a_wheel_finds_its_configs_and_trains_in_another_folder(basic, tmp_path):
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
     wheel = next(tmp_path.glob("*.whl"))
+    assert "hftrain/py.typed" in zipfile.ZipFile(wheel).namelist()
     pip = [
         sys.executable,
         "-m",

@@ -103,7 +103,10 @@ def _dispatch(argv: list[str]) -> None:
 
         sweep(overrides)
     else:
-        hftrain.train(overrides)
+        from hftrain.config.compose import load_config
+        from hftrain.start import start
+
+        start(load_config(overrides))
 
 
 def _help() -> str:

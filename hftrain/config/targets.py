@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 from hydra._internal.utils import _locate  # get_object does the same, but also logs each failure.
@@ -13,9 +14,12 @@ from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
 from hftrain.config.credentials import refuse_removed_secrets
-from hftrain.config.roles import each_setting
+from hftrain.config.roles import Key, each_setting, map_settings
 from hftrain.config.section import Target
 from hftrain.errors import UserError, did_you_mean
+
+given = SimpleNamespace()
+"""The objects of the running Python call that cannot be imported. Its config names each as `__main__.NAME`."""
 
 
 def locate(path: str, key: str) -> Any:
@@ -23,11 +27,16 @@ def locate(path: str, key: str) -> Any:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
-        return _locate(path)
+        return _locate(_importable(path))
     except (ImportError, ValueError) as error:
         cause = error.__cause__ or error
         if isinstance(cause, UserError):
             raise cause from None
+        if path.startswith("__main__."):
+            raise UserError(
+                f"{key}: '{path}' is an object of the notebook or script that started this run. Give it again to "
+                f"the call from Python, or put it in a file and set {key}=MODULE.NAME."
+            ) from None
         raise UserError(
             f"{key}: cannot import '{path}' ({cause}). Give the dotted path of something that is installed "
             "or in the working directory."
@@ -45,7 +54,7 @@ def bind(entry: Target, key: str) -> Callable[..., Any]:
     # Only these go through Hydra, which would resolve a `${` in text a second time.
     nested = {name: item for name, item in options.items() if any("_target_" in at for at, _ in each_setting(item))}
     try:
-        return partial(function, **options | instantiate(nested, _convert_="all"))
+        return partial(function, **options | instantiate(map_settings(_for_hydra, nested), _convert_="all"))
     except InstantiationException as error:
         raise UserError(f"{key}: {error}") from error
 
@@ -61,3 +70,12 @@ def _check_keywords(function: Callable[..., Any], options: dict[str, Any], key: 
         except TypeError:
             hint = did_you_mean(name, signature.parameters, f"{key}.")
             raise UserError(f"{key}.{name} is not one of its target's parameters.{hint}") from None
+
+
+def _importable(path: str) -> str:
+    name = path.removeprefix("__main__.")
+    return f"{__name__}.given.{name}" if name != path and name in vars(given) else path
+
+
+def _for_hydra(key: Key, value: Any) -> Any:
+    return _importable(value) if key[-1] == "_target_" and isinstance(value, str) else value

@@ -75,18 +75,20 @@ def encode_source(source: Source, encoder: Encoder, settings_digest: str) -> Enc
     reading = [source.config.ignore, source.config.literal, encoder.config.data.classes, encoder.config.method.columns]
     key = hashlib.sha256(f"{source.digest()} {settings_digest} {reading}".encode() + _code(encoder)).hexdigest()[:32]
     path = cache_folder("examples") / f"{key}.arrow"
+    from datasets import Dataset
+
     # The first rank to get here does the work. The others wait on a file, where no collective can time out.
     with FileLock(path.with_suffix(".lock")):
-        if not _is_whole(path):
+        if not _is_in_modules(encoder):
+            _write(source, encoder, path)
+        elif not _is_whole(path):
             if path.with_suffix(".json").exists():
                 log.warning("The cached examples of %s are damaged, so they are made again.", source.label)
             _write(source, encoder, path)
         notes = json.loads(path.with_suffix(".json").read_bytes())
-    from datasets import Dataset
-
-    stats = np.fromfile(path.with_suffix(".stats"), STATS)
+        examples, stats = Dataset.from_file(str(path)), np.fromfile(path.with_suffix(".stats"), STATS)
     facts = (notes[name] for name in ("counts", "stops", "skipped", "unused", "switches"))
-    return Encoded(source, Dataset.from_file(str(path)), stats, *facts)
+    return Encoded(source, examples, stats, *facts)
 
 
 def encode_rows(
@@ -192,8 +194,15 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
+def _is_in_modules(encoder: Encoder) -> bool:
+    """A class of a notebook, a script or a function may read variables that no file shows, so it is never cached."""
+    return not any(cls.__module__ == "__main__" or "<locals>" in cls.__qualname__ for cls in type(encoder).__mro__)
+
+
 def _code(encoder: Encoder) -> bytes:
     """The code that makes the examples, so that an edit or an upgrade is never hidden by the cache."""
+    if not _is_in_modules(encoder):
+        return b""
     classes = [Path(inspect.getfile(cls)) for cls in type(encoder).__mro__ if issubclass(cls, Encoder)]
     ours = [file for folder in _CODE_FOLDERS for file in sorted((PACKAGE_DIR / folder).rglob("*.py"))]
     return b"".join(file.read_bytes() for file in [PACKAGE_DIR / "records.py", *ours, *classes])

@@ -33,6 +33,13 @@ def keep_freed_memory() -> None:
             ctypes.CDLL(None).mallopt(option, value)
 
 
+def return_freed_memory() -> None:
+    """Undo `keep_freed_memory`. The threshold is the highest that glibc would choose by itself."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**26)
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_head_gathered(model: Any) -> None:
     """TRL reads the head's weight outside the head's own call, so ZeRO-3 would not have it whole in backward."""
     head = model.get_output_embeddings()

@@ -1,4 +1,4 @@
-"""Show how training goes: a live bar in a terminal, and one plain line per log event anywhere else."""
+"""Show how training goes: a live bar in a terminal or a notebook, and one plain line per log event anywhere else."""
 
 import logging
 import time
@@ -8,26 +8,31 @@ from typing import Any
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from transformers import TrainerCallback
 
-from hftrain.console import console, log
+from hftrain.console import IN_NOTEBOOK, console, log
+from hftrain.notebook import NotebookBar
 from hftrain.runs.quality import quality_scores
 
 
 class ProgressReport(TrainerCallback):
     def __init__(self) -> None:
-        self.bar: Progress | None = None
+        self.bar: Progress | NotebookBar | None = None
         self.figures: list[str] = []
         self.first_step, self.began = 0, time.monotonic()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.first_step, self.began = state.global_step, time.monotonic()
-        if console.is_terminal and not console.is_dumb_terminal:
+        if IN_NOTEBOOK:
+            self.bar = NotebookBar(state.max_steps, done=state.global_step)
+        elif console.is_terminal and not console.is_dumb_terminal:
             columns = MofNCompleteColumn(), BarColumn(bar_width=20), TextColumn("{task.description}", markup=False)
             self.bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False)
             self.task = self.bar.add_task("", total=state.max_steps, completed=state.global_step)
             self.bar.start()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.bar:
+        if isinstance(self.bar, NotebookBar):
+            self.bar.update(state.global_step, self._status(state))
+        elif self.bar:
             self.bar.update(self.task, completed=state.global_step, description=self._status(state))
 
     def on_log(self, args: Any, state: Any, control: Any, logs: dict[str, Any], **kwargs: Any) -> None:

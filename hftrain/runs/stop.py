@@ -12,10 +12,12 @@ import time
 from collections.abc import Iterator
 from types import FrameType
 
+from hftrain.console import IN_NOTEBOOK
 from hftrain.errors import Interrupted
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 ORPHAN_GRACE_SECONDS = 30
+_INTERRUPT, _AGAIN = ("an interrupt", "Another interrupt") if IN_NOTEBOOK else ("Ctrl-C", "Ctrl-C again")
 # Read at import, because the libraries later set variables like these themselves.
 _HAS_LAUNCHER = "TORCHELASTIC_RUN_ID" in os.environ or "ACCELERATE_DYNAMO_BACKEND" in os.environ
 
@@ -59,14 +61,16 @@ class Stop:
             if number == signal.SIGINT and time.monotonic() - self._asked_at > 1:
                 raise KeyboardInterrupt
             return
-        self.reason = "Ctrl-C" if number == signal.SIGINT else signal.Signals(number).name
+        self.reason = _INTERRUPT if number == signal.SIGINT else signal.Signals(number).name
         self._asked_at = time.monotonic()
         if self.at_once:
             self.cut_work_short = True
             raise StopNow
         if number == signal.SIGINT:
             with contextlib.suppress(OSError):
-                os.write(2, b"\nSaving after this step. Ctrl-C again quits without saving.\n")
+                os.write(
+                    1 if IN_NOTEBOOK else 2, f"\nSaving after this step. {_AGAIN} quits without saving.\n".encode()
+                )
 
 
 _current: Stop | None = None

@@ -62,4 +62,4 @@ def _fresh_start(tmp_path, monkeypatch):
     """Each test stands for a new process, in an empty folder that also holds the data cache."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(masking, "_shown_as", {})
+    monkeypatch.setattr(masking, "shown_as", {})

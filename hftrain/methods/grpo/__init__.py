@@ -4,6 +4,7 @@ import asyncio
 import inspect
 import json
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +55,9 @@ class Reward:
             offered["reference"] = columns["reference"]
         self.function.check(list(offered))
         result = self.function(**offered)
-        result = asyncio.run(result) if inspect.iscoroutine(result) else result
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs an event loop.
+                result = thread.submit(asyncio.run, result).result()
         if not hasattr(result, "__len__") or len(result) != len(example):
             raise UserError(
                 f"{self.key} must return a list with one number for each of its {len(example)} completions."
