@@ -14,7 +14,9 @@ if TYPE_CHECKING:
     from datasets import Dataset
     from pandas import DataFrame
 
-__all__ = ["Interrupted", "RunResult", "UserError", "train"]
+    from hftrain.api.inspect_result import InspectResult
+
+__all__ = ["Interrupted", "RunResult", "UserError", "evaluate", "inspect", "train"]
 __version__ = "0.1.0"
 
 sys.meta_path.append(MovedModules())
@@ -52,3 +54,22 @@ def train(
     """
     objects = {"callbacks": callbacks, "metrics": metrics, "rewards": rewards, "hooks": hooks}
     return _calls().train(overrides, train_data=train_data, eval_data=eval_data, **objects)
+
+
+def evaluate(
+    model: _Path,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+    *,
+    eval_data: "_Data | None" = None,
+    metrics: _Objects | None = None,
+    base: bool = True,
+) -> dict[str, Any]:
+    """What `hftrain evaluate MODEL OVERRIDES --json` prints. `base=False` leaves out the base model."""
+    return _calls().evaluate(model, overrides, base, eval_data=eval_data, metrics=metrics)
+
+
+def inspect(
+    overrides: _Settings, *, train_data: "_Data | None" = None, eval_data: "_Data | None" = None, examples: int = 3
+) -> "InspectResult":
+    """What `hftrain inspect OVERRIDES` shows, with so many examples. The result's `examples()` gives them all."""
+    return _calls().inspect(overrides, examples, train_data=train_data, eval_data=eval_data)
