@@ -16,6 +16,10 @@ from tests.processes import ROOT, hftrain_cli
 TRAINING = """
 import os, time, hftrain, transformers
 from hftrain.methods.sft import SftEncoder
+from hftrain.models.kinds import CausalLm
+
+class Kind(CausalLm):
+    pass
 
 class InCell(SftEncoder):
     pass
@@ -28,7 +32,7 @@ class Pause(transformers.TrainerCallback):
             time.sleep(3)
 
 def train(**more):
-    settings = {settings!r} | {{"method.encoder": InCell}} | more
+    settings = {settings!r} | {{"method.encoder": InCell, "method.model": Kind}} | more
     return hftrain.train(settings, train_data={rows!r}, callbacks=[Pause()], hooks=[lambda: print("hooked")])
 """
 
@@ -92,7 +96,9 @@ def test_an_interrupt_saves_and_a_new_kernel_continues(settings, tiny_llama):
     refusal = hftrain_cli(run / "config.yaml", expect=2).stderr
     assert "is an object of the notebook or script that started this run" in refusal
 
-    sources = [definitions, "train()", "train(output_dir='whole')"]
+    scoring = f"hftrain.evaluate('whole', eval_data={tiny.chat_rows(2)!r}, metrics=['exact_match'], base=False)"
+    sources = [definitions, "train()", "train(output_dir='whole')", scoring]
     second = executed(new_notebook(cells=list(map(new_code_cell, sources))))
     assert "at step 2 of 3" in printed(second.cells[1]) and "hooked" in printed(second.cells[1])
     assert (run / "final/model.safetensors").read_bytes() == Path("whole/final/model.safetensors").read_bytes()
+    assert "Answering  2/2" in pages(second.cells[3])[0] and not printed(second.cells[3], "stderr")
