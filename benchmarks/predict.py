@@ -25,6 +25,7 @@ log.setLevel("ERROR")
 
 import transformers  # noqa: E402
 
+from hftrain.models.load import hide_library_progress  # noqa: E402
 from hftrain.prediction.predictor import Predictor  # noqa: E402
 from hftrain.prediction.writers import write_rows  # noqa: E402
 from hftrain.saved import SavedModel  # noqa: E402
@@ -92,9 +93,10 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--classifier", default="distilbert/distilbert-base-uncased-finetuned-sst-2-english")
     parser.add_argument("--generator", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--prompts", type=int, default=64, help="how many of the texts the generator answers")
+    parser.add_argument("--prompts", type=int, default=32, help="how many of the texts the generator answers")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    hide_library_progress()
     with options.file.open(encoding="utf-8-sig", newline="") as file:
         texts = [row["text"] for row in csv.DictReader(file)]
     compare(options.classifier, "text", texts, options.rounds)

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from hftrain.api.inspect_result import InspectResult
 
-__all__ = ["Interrupted", "RunResult", "UserError", "evaluate", "inspect", "train"]
+__all__ = ["Interrupted", "RunResult", "UserError", "evaluate", "inspect", "predict", "train"]
 __version__ = "0.1.0"
 
 sys.meta_path.append(MovedModules())
@@ -54,6 +54,11 @@ def train(
     """
     objects = {"callbacks": callbacks, "metrics": metrics, "rewards": rewards, "hooks": hooks}
     return _calls().train(overrides, train_data=train_data, eval_data=eval_data, **objects)
+
+
+def predict(model: _Path, rows: _Data, overrides: Sequence[str] | Mapping[str, Any] = ()) -> list[dict[str, Any]]:
+    """The rows that `hftrain predict MODEL --input ROWS OVERRIDES` writes: each as it was, plus its prediction."""
+    return _calls().predict(model, rows, overrides)
 
 
 def evaluate(

@@ -1,8 +1,13 @@
 """The work behind the functions of `hftrain`, which has their signatures and docs."""
 
+import io
+import json
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
+from hftrain.api.given_rows import is_table, save_rows
 from hftrain.api.given_settings import as_overrides
 from hftrain.api.inspect_result import InspectResult
 from hftrain.api.isolation import borrowed_libraries, isolated
@@ -10,6 +15,8 @@ from hftrain.config.compose import load_config
 from hftrain.errors import UserError
 from hftrain.evaluation.comparison import evaluate_saved
 from hftrain.inspection import Inspection
+from hftrain.prediction.predictor import Predictor
+from hftrain.prediction.writers import write_rows
 from hftrain.result import RunResult
 from hftrain.runs.stop import stop_signals
 from hftrain.saved import SavedModel
@@ -28,6 +35,20 @@ def evaluate(model: Any, overrides: Any, base: bool, **given: Any) -> dict[str, 
     name, words = _model_name(model), as_overrides(overrides, **given)
     with borrowed_libraries():
         return evaluate_saved(SavedModel.find(name, words), base)
+
+
+@isolated
+def predict(model: Any, rows: Any, overrides: Any) -> list[dict[str, Any]]:
+    name, words = _model_name(model), as_overrides(overrides)
+    if (isinstance(rows, list | tuple) or is_table(rows)) and not len(rows):
+        return []
+    # No later command needs these rows, so they are not kept.
+    with tempfile.TemporaryDirectory() as scratch, borrowed_libraries():
+        path = os.fspath(rows) if isinstance(rows, str | os.PathLike) else save_rows(rows, "rows", Path(scratch))
+        predictor, lines = Predictor(SavedModel.find(name, words), [path]), io.StringIO(newline="\n")
+        write_rows(predictor.rows(), predictor.columns, None, lines)
+    lines.seek(0)
+    return [json.loads(line) for line in lines]
 
 
 @isolated

@@ -30,8 +30,8 @@ def is_table(data: Any) -> bool:
     return _is_instance(data, "datasets", "Dataset") or _is_instance(data, "pandas", "DataFrame")
 
 
-def save_rows(data: Any, name: str) -> str:
-    """The path of the file. For the rest of the call, messages say `name` in its place."""
+def save_rows(data: Any, name: str, folder: Path | None = None) -> str:
+    """The path of the file, by default in the cache. For the rest of the call, messages say `name` in its place."""
     # Only its iterator applies a Dataset's transform.
     if _is_instance(data, "datasets", "Dataset") and data.format["type"] != "custom":
         file_name, write = f"{name}.arrow", partial(_write_arrow, data)
@@ -39,7 +39,7 @@ def save_rows(data: Any, name: str) -> str:
         file_name, write = f"{name}.jsonl", partial(_write_lines, _rows_of(data, name), name, len(data))
     if not len(data):
         raise UserError(f"{name} has no rows.")
-    folder = cache_folder("rows").absolute()
+    folder = folder or cache_folder("rows").absolute()
     try:
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             write(written := Path(scratch, file_name))

@@ -10,7 +10,7 @@ from omegaconf import OmegaConf
 
 from hftrain.api.given_objects import is_function_or_class, name_of, path_of, path_of_maker, unused_name
 from hftrain.api.given_rows import is_table, plain_value, save_rows
-from hftrain.config.compose import GROUPS, choices
+from hftrain.config.groups import GROUPS, choices
 from hftrain.errors import UserError
 
 Setting = tuple[str, Any]

@@ -1,9 +1,10 @@
-"""`evaluate` and `inspect` give what their commands print."""
+"""`predict`, `evaluate` and `inspect` give what their commands print."""
 
 import json
 import re
 from pathlib import Path
 
+import datasets
 import pandas as pd
 import pytest
 
@@ -37,3 +38,15 @@ def test_inspect(tiny_llama, capsys):
     page = shown._repr_html_()
     assert re.findall(r"color: #008000[^>]*>([^<]*)", page) == ["&lt;script&gt;cat&lt;|im_end|&gt;"]
     assert "<b>" not in page
+
+
+def test_predict(tiny_llama, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    rows = [{"id": "007", "prompt": "red\u2028cat", "price": 1.5}, {"id": "8", "prompt": "one", "price": 2.25}]
+    main(["predict", str(tiny_llama), "--input", str(tiny.write_jsonl(Path("a.jsonl"), rows)), "--max-new-tokens", "3"])
+    printed = list(map(json.loads, capsys.readouterr().out.split("\n")[:-1]))
+    for given in (rows, pd.DataFrame(rows), datasets.Dataset.from_list(rows), Path("a.jsonl")):
+        assert hftrain.predict(tiny_llama, given, {"evaluation.max_new_tokens": 3}) == printed
+    assert hftrain.predict(tiny_llama, []) == [] and not list(tmp_path.glob("cache/**/rows*"))
+    with pytest.raises(hftrain.UserError, match=r"^rows, row 2: "):
+        hftrain.predict(tiny_llama, [rows[0], {"prompt": None}])

@@ -74,10 +74,11 @@ def test_the_example(tiny_llama):
     assert '<progress value="18" max="18">' in bar and "eval_accuracy" in result
     assert "24 examples" in printed(training) and "tokens/s" not in printed(training)
     assert json.loads(printed(notebook.cells[-1])) == [1, 3, 6, 9, 12, 15, 18]
-    inspection, _, evaluation = calls = [cell for cell in cells if "hftrain." in cell.source]
+    inspection, _, evaluation, prediction = calls = [cell for cell in cells if "hftrain." in cell.source]
     assert "train_data: 24 examples" in pages(inspection)[0]
     assert 0 <= float(evaluation.outputs[-1].data["text/plain"]) <= 1
-    assert [printed(cell, "stderr") for cell in calls] == ["", "", ""]
+    assert [printed(cell, "stderr") for cell in calls] == ["", "", "", ""]
+    assert "I cannot find my card." in pages(prediction)[-1] and "<th>score</th>" in pages(prediction)[-1]
 
 
 def test_an_interrupt_saves_and_a_new_kernel_continues(settings, tiny_llama):

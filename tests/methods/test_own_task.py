@@ -119,10 +119,25 @@ def test_mistakes_name_their_place(row, override, message, words):
 
 
 def test_a_model_of_another_kind_is_refused(words, tiny_llama):
-    with pytest.raises(UserError, match=r"method=multiple_choice needs a text encoder, such as BERT, but .* is a llama"):
+    with pytest.raises(UserError, match=r"multiple_choice needs a text encoder, such as BERT, but .* is a llama"):
         hftrain.train([*words, f"model.name={tiny_llama}"])
 
 
 @pytest.mark.parametrize(("old", "new"), MOVED.items())
 def test_a_released_path_is_the_module_that_moved(old, new):
     assert importlib.import_module(old) is importlib.import_module(new)
+
+
+@pytest.mark.parametrize("model", ["tiny_bert", "tiny_llama"])
+def test_the_task_in_the_architecture_page_runs_as_it_is_written(model, request, words):
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    for language, path in (("yaml", "cfgs/method/stars.yaml"), ("python", "stars.py")):
+        Path(path).write_text(page.partition(f"```{language}\n")[2].partition("```")[0])
+    rows = [{"text": "red cat", "stars": 1}, {"text": "blue dog bird", "stars": "5"}] * 4
+    settings = {"method": "stars", "model.name": request.getfixturevalue(model), "args.learning_rate": 1e-2}
+    result = hftrain.train(
+        settings | {"args.max_steps": 60, "args.eval_steps": 60}, train_data=rows, eval_data=rows[:2]
+    )
+    found = [row["prediction"] for row in hftrain.predict(result.model_dir, [{"review": r["text"]} for r in rows[:2]])]
+    assert found == pytest.approx([1, 5], abs=0.5)
+    assert result.metrics["eval_mean_error"] == pytest.approx((abs(found[0] - 1) + abs(found[1] - 5)) / 2, abs=1e-4)

@@ -43,7 +43,7 @@ def test_a_signal_in_the_last_step_leaves_only_the_export(train, interrupt, out)
     assert len(read_state(out)["starts"]) == 1 and (out / "final").exists()
 
 
-@pytest.mark.parametrize("stage", ["plan_job", "build_trainer", "export_final"])
+@pytest.mark.parametrize("stage", ["plan_job", "build_trainer", "export_model"])
 def test_a_signal_outside_training_ends_the_start_at_once(train, out, monkeypatch, stage):
     def signalled(*args, **kwargs):
         os.kill(os.getpid(), signal.SIGTERM)
