@@ -24,7 +24,7 @@ def run(config: Config) -> RunResult:
     hooks = resolve_hooks(config.hooks, config.save_final_model and kind_of(config.method.model).generates)
     if config.hub.repo and not (config.dry_run or config.debug):
         check_write_access(config.hub)
-    with explaining_refusals(config):
+    with explaining_refusals(config.output_dir):
         job = plan_job(config)
     if config.dry_run:
         return dry_run(job)

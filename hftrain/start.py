@@ -14,7 +14,7 @@ def start(config: Config) -> RunResult:
     refuse_removed_secrets(config.to_dict())
     with stop_signals(), disk.explained():
         if not config.dataset:
-            with explaining_refusals(config):
+            with explaining_refusals(config.output_dir):
                 check_first_rows(config.data, purpose_of(config.method))
 
         from hftrain.run import run

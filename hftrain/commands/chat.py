@@ -1,11 +1,11 @@
 """hftrain chat: talk to a trained model, or answer a file of prompts."""
 
-import argparse
 import contextlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hftrain.commands import command_parser
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.prediction.inputs import input_sources, use_trained_system_prompt
@@ -21,11 +21,8 @@ examples:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hftrain chat",
-        description="Talk to a model with the chat template and the system prompt that it was trained on.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = command_parser(
+        "chat", "Talk to a model with the chat template and the system prompt that it was trained on.", EXAMPLES
     )
     parser.add_argument("run", metavar="RUN", help="a run, a checkpoint, a model folder or a Hub id")
     parser.add_argument(

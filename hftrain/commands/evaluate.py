@@ -1,6 +1,5 @@
 """hftrain evaluate: score a run, a checkpoint or a Hub model, beside its base model."""
 
-import argparse
 import contextlib
 import json
 import sys
@@ -10,6 +9,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from hftrain.commands import command_parser
 from hftrain.console import is_main_process
 from hftrain.evaluation.comparison import evaluate_saved
 from hftrain.saved import SavedModel
@@ -22,12 +22,11 @@ examples:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hftrain evaluate",
-        description="Score a model on held-out data, by default its run's, beside the model that it started from.\n"
+    parser = command_parser(
+        "evaluate",
+        "Score a model on held-out data, by default its run's, beside the model that it started from.\n"
         "A finished run's result is kept in RUN/evaluation.json, for the report and the card.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        EXAMPLES,
     )
     parser.add_argument("run", metavar="RUN", help="a run, a checkpoint, a model folder or a Hub id")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="changes to the run's config")

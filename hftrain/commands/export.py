@@ -1,12 +1,12 @@
 """hftrain export: write a standalone model from a run or checkpoint."""
 
-import argparse
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
+from hftrain.commands import command_parser
 from hftrain.config.schema import Config
 from hftrain.console import log
 from hftrain.errors import UserError
@@ -24,11 +24,8 @@ GGUF_TYPES = {None: "f16", "float32": "f32", "float16": "f16", "bfloat16": "bf16
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hftrain export",
-        description="Write a model that needs no adapter library and no base model, checked against its source.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = command_parser(
+        "export", "Write a model that needs no adapter library and no base model, checked against its source.", EXAMPLES
     )
     parser.add_argument("run", metavar="RUN", type=Path, help="a run's folder, or any checkpoint or model folder")
     parser.add_argument("destination", metavar="DEST", type=Path, help="a new folder, or a new file ending in .gguf")

@@ -1,12 +1,12 @@
 """hftrain predict: write a file's rows again, each with what a model makes of it."""
 
-import argparse
 import contextlib
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from hftrain.commands import command_parser
 from hftrain.console import is_main_process, log
 from hftrain.errors import UserError
 from hftrain.prediction.predictor import Predictor
@@ -21,11 +21,10 @@ examples:
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hftrain predict",
-        description="Write every row as it was read, in order, with its prediction and, for some methods, a score.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = command_parser(
+        "predict",
+        "Write every row as it was read, in order, with its prediction and, for some methods, a score.",
+        EXAMPLES,
     )
     parser.add_argument("run", metavar="RUN", help="a run, a checkpoint, a model folder or a Hub id")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="such as data.columns.text= or method=")

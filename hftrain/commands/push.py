@@ -1,12 +1,12 @@
 """hftrain push: upload a run's final model to the Hub."""
 
-import argparse
 import shlex
 from collections.abc import Sequence
 
 import yaml
 from pydantic import ValidationError
 
+from hftrain.commands import command_parser
 from hftrain.config.hub import HubConfig
 from hftrain.config.overrides import hydra_value, key_of, parse_value
 from hftrain.config.roles import Key
@@ -17,11 +17,10 @@ from hftrain.runs.folder import find_run, read_config
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hftrain push",
-        description="Upload a run's final/ to the Hub: after a failed push, or to another repository.",
-        epilog="example:\n  hftrain push runs/a hub.repo=me/my-model",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = command_parser(
+        "push",
+        "Upload a run's final/ to the Hub: after a failed push, or to another repository.",
+        "example:\n  hftrain push runs/a hub.repo=me/my-model",
     )
     parser.add_argument("run", metavar="RUN", help="a finished run's folder")
     parser.add_argument("overrides", nargs="*", metavar="hub.KEY=VALUE", help="changes to the run's own hub settings")

@@ -1,20 +1,19 @@
 """hftrain report: write runs' curves, metrics and samples as one HTML page."""
 
-import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
+from hftrain.commands import command_parser
 from hftrain.console import log
 from hftrain.errors import UserError
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hftrain report",
-        description="Write one self-contained page of curves, data statistics and before/after metrics.\n"
+    parser = command_parser(
+        "report",
+        "Write one self-contained page of curves, data statistics and before/after metrics.\n"
         "It also has sample replies and the worst held-out examples once 'hftrain evaluate RUN' has run.",
-        epilog="examples:\n  hftrain report runs/a\n  hftrain report runs/a runs/b --output comparison.html",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+        "examples:\n  hftrain report runs/a\n  hftrain report runs/a runs/b --output comparison.html",
     )
     parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder; the curves of several are overlaid")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in the first run")

@@ -1,11 +1,11 @@
 """hftrain submit: queue a run on Slurm."""
 
-import argparse
 import shlex
 from collections.abc import Sequence
 
 from hftrain.cluster.launch import accelerate_file
 from hftrain.cluster.queueing import job_script, run_locally, submit
+from hftrain.commands import command_parser
 from hftrain.config.compose import load_config
 from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config
@@ -22,11 +22,8 @@ resources (docs/slurm.md has every key):
 
 
 def main(argv: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(
-        prog="hftrain submit",
-        description="Queue a run that saves, requeues and resumes by itself. It prints the job's id.",
-        epilog=EXAMPLE,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
+    parser = command_parser(
+        "submit", "Queue a run that saves, requeues and resumes by itself. It prints the job's id.", EXAMPLE
     )
     parser.add_argument("overrides", nargs="*", metavar="[FILE.yaml] key=value", help="as for training")
     mode = parser.add_mutually_exclusive_group()

@@ -23,24 +23,24 @@ _FIRST_SWITCHES = re.compile(r"\.(weight|loss|train|training)$")  # The first re
 
 
 @contextlib.contextmanager
-def explaining_refusals(config: Config) -> Iterator[None]:
+def explaining_refusals(folder: str) -> Iterator[None]:
     """For an error in data that an earlier release has been training on."""
     try:
         yield
     except UserError as error:
-        state = _saved_state(config)
+        state = _saved_state(folder)
         sources = [source["path"] for source in state.get("data", {}).get("sources", [])]
         if not state or "defaults" in state or not any(path in str(error) for path in sources):
             raise
         raise UserError(
-            f"{error}\n{_EARLIER.format(folder=config.output_dir)} The run is untouched. To continue it, add the "
+            f"{error}\n{_EARLIER.format(folder=folder)} The run is untouched. To continue it, add the "
             f"data.ignore or data.literal above to the same command; another data.columns makes another run. {_MORE}"
         ) from None
 
 
 def check_reading(config: Config, data: PreparedData) -> None:
     """Refuse to go on with other examples than the run's own, and say what differs."""
-    folder, state = Path(config.output_dir), _saved_state(config)
+    folder, state = Path(config.output_dir), _saved_state(config.output_dir)
     manifests = [state.get("trained") or {}, *map(read_manifest, reversed(list_checkpoints(folder)))]
     settings = next((manifest["settings"] for manifest in manifests if "settings" in manifest), None)
     if not (settings and "sources" in state.get("data", {}) and "sources" in data.summary):
@@ -72,10 +72,10 @@ def check_reading(config: Config, data: PreparedData) -> None:
     )
 
 
-def _saved_state(config: Config) -> RunJson:
+def _saved_state(folder: str) -> RunJson:
     """run.json, if the run has saved work. A damaged one is reported when the run is opened."""
     with contextlib.suppress(UserError):
-        if is_run(config.output_dir) and (state := read_state(config.output_dir)).get("checkpoint_step"):
+        if is_run(folder) and (state := read_state(folder)).get("checkpoint_step"):
             return state
     return {}
 

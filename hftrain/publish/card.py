@@ -85,7 +85,7 @@ def write_card(folder: Path, run_dir: Path, config: Config, step: int | None) ->
         + _fenced(snippet(folder, ".", kind_of(config.method.model), config.model, config.data.system), "python"),
         results=results,
         curve="\n![The loss at each step](loss.svg)\n" if (folder / "loss.svg").is_file() else "",
-        facts=table(["", ""], _facts(state, config, step)),
+        facts=table(["", ""], _training_details(state, config, step)),
         config=_fenced((folder / "config.yaml").read_text(encoding="utf-8").rstrip(), "yaml"),
     )
     header = _metadata(config, is_adapter, (state.get("data") or {}).get("sources") or []).to_yaml()
@@ -173,7 +173,7 @@ def _base_license(base: ModelConfig) -> dict[str, Any]:
     return license
 
 
-def _facts(state: RunJson, config: Config, step: int | None) -> list[list[Any]]:
+def _training_details(state: RunJson, config: Config, step: int | None) -> list[list[Any]]:
     data = state.get("data") or {}
     versions = state.get("versions") or {
         "hftrain": hftrain.__version__,
