@@ -111,7 +111,7 @@ def _example(encoder: Any, example: dict[str, Any], coloured: bool) -> Text:
         line.rstrip()
         lines.append(line)
     for key, value in encoder.describe(example).items():
-        if key not in ("text", "trained") and not isinstance(value, list):
+        if key not in ("text", "trained") and (key == "label" or not isinstance(value, list)):
             lines.append(Text(_printable(f"{key}: {value}"[:_SHOWN_CHARACTERS])))
     return Text("\n").join(lines)
 

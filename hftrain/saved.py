@@ -3,7 +3,7 @@
 Finding one imports no torch, so that a wrong name fails at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,9 +15,12 @@ from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.groups import choices, method_file
 from hftrain.config.schema import Config, ModelConfig
 from hftrain.config.yaml_text import with_losses_marked
+from hftrain.data.sources import find_sources
 from hftrain.errors import UserError
 from hftrain.models.kinds import ModelKind, kind_of
 from hftrain.models.source import ADAPTER_CONFIG, adapter_config, model_file, model_json, resolve_model, settings_folder
+from hftrain.records import Record
+from hftrain.rows.purpose import purpose_of
 from hftrain.runs.checkpoints import has_weights
 from hftrain.runs.exported import check_weights
 from hftrain.runs.folder import CONFIG, read_state
@@ -76,8 +79,9 @@ class SavedModel:
         """The config.json that was saved with the weights, which has a classifier's labels."""
         return model_json(settings_folder(self.name), "config.json", None if self.run else self.config.model.revision)
 
-    def load_encoder(self) -> "Encoder":
-        """The method's encoder, with the tokenizer and the chat template that were saved with the weights."""
+    def load_encoder(self, plain: bool = False) -> "Encoder":
+        """The method's encoder, or a `plain` one, with the tokenizer and the template of the saved weights."""
+        from hftrain.data.encoder import Encoder
         from hftrain.data.prepare import make_encoder
         from hftrain.data.tokenizer import load_tokenizer
         from hftrain.models.load import check_model_fits, context_length
@@ -88,7 +92,22 @@ class SavedModel:
             changes = {"name": settings_folder(self.name), "revision": None, "chat_template": template}
             settings, own_tokenizer = settings.model_copy(update=changes), None
         check_model_fits(self.config.method, settings)
-        return make_encoder(self.config, load_tokenizer(settings, own_tokenizer), context_length(settings))
+        loaded = load_tokenizer(settings, own_tokenizer)
+        if plain:
+            return Encoder(self.config, loaded.tokenizer, 0)
+        encoder = make_encoder(self.config, loaded, context_length(settings))
+        encoder.restore(self.model_config(), self._training_records())
+        return encoder
+
+    def _training_records(self) -> Iterator[Record]:
+        """Read only by an encoder that cannot restore itself from the model's config."""
+        if not self.config.data.train:
+            raise UserError(
+                f"{self.config.method.encoder} learns from the training rows. Name them with data.train=, or give it "
+                "a `restore`: see docs/architecture.md."
+            )
+        for source in find_sources(self.config.data, purpose=purpose_of(self.config.method)):
+            yield from source.records()
 
     def load(self, tokenizer: Any, device: Any = None, base: bool = False) -> Any:
         """The model, or its base, ready to be given what `tokenizer` makes."""

@@ -3,7 +3,20 @@
 from hftrain.batching.per_example import ExampleTrainer
 from hftrain.batching.trainer import StepTrainer
 from hftrain.data.encoder import IDS, Encoder
+from hftrain.methods.sft import SftEncoder
 from hftrain.models.kinds import ModelKind
-from hftrain.records import IGNORE, BadRow, Example, Record
+from hftrain.records import IGNORE, BadRow, Example, Message, Record
 
-__all__ = ["IDS", "IGNORE", "BadRow", "Encoder", "Example", "ExampleTrainer", "ModelKind", "Record", "StepTrainer"]
+__all__ = [
+    "IDS",
+    "IGNORE",
+    "BadRow",
+    "Encoder",
+    "Example",
+    "ExampleTrainer",
+    "Message",
+    "ModelKind",
+    "Record",
+    "SftEncoder",
+    "StepTrainer",
+]

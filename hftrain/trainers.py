@@ -72,9 +72,15 @@ def make_trainer(config: Config, model: Any, args: Any, data: PreparedData) -> A
         held_out = [data.eval if by_step or config.dataset else datasets.concatenate_datasets(held_out)]
     always = {"model": model, "args": args, "train_dataset": train, "processing_class": data.tokenizer}
     always |= {"eval_dataset": held_out[0] if held_out else None} | ({"run_config": config} if by_step else {})
-    trainer = UserFunction(partial(_bound(config.trainer), **always), "trainer")(
-        run_config=config, data=data, load_initial=partial(initial_model, plan_model(config, data), args)
-    )
+    make = UserFunction(partial(_bound(config.trainer), **always), "trainer")
+    try:
+        trainer = make(
+            run_config=config, data=data, load_initial=partial(initial_model, plan_model(config, data), args)
+        )
+    except TypeError as error:  # Through `**kwargs`, a misspelt option shows only now.
+        for name in (name for name in config.trainer.options if f"unexpected keyword argument '{name}'" in str(error)):
+            raise UserError(f"method={config.method.name} has no option trainer.{name}.") from error
+        raise
     if isinstance(trainer, StepTrainer):
         trainer.encoder = data.encoder
     check_engine(trainer)

@@ -38,7 +38,7 @@ def as_overrides(overrides: Any, train_data: Any = None, eval_data: Any = None, 
             given.append((f"data.{part}", as_source(data, f"{part}_data")))
     settings = _merged(setting for key, value in given for setting in _flattened(str(key), value))
     words += _chosen_groups(settings)
-    # Values pass by number. Written out, text such as "007" or "${x}" would be parsed.
+    # Hydra is given placeholders, or it would parse text such as "007" or "${x}".
     values = list(settings.values())
     resolver = f"hftrain_given_{id(values)}"
     OmegaConf.register_new_resolver(resolver, lambda index: values[index])

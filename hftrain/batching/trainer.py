@@ -95,7 +95,7 @@ class StepTrainer(Traits, Trainer):
         """Held around the forward and backward passes of a step, and around evaluation."""
         return nullcontext()
 
-    # The seams of Trainer.
+    # Overrides of transformers' Trainer.
 
     def get_train_dataloader(self) -> Any:
         config, args = self.run_config, self.args

@@ -46,7 +46,7 @@ def check_reading(config: Config, data: PreparedData) -> None:
     if not (settings and "sources" in state.get("data", {}) and "sources" in data.summary):
         return
     was, now, is_earlier = state["data"], data.summary, "defaults" not in state
-    # A stream's fingerprint is of its files, and so is that of examples with today's date in them. Sizes tell more.
+    # For a stream, or examples with today's date in them, the fingerprint covers only the files. So compare sizes too.
     sizes = ["examples", "supervised_tokens", *([] if now["has_date"] else ["tokens"])]
     if settings[CONTENT] == data.fingerprint:
         if all(was[size] == now[size] for size in sizes) or was["streaming"] != now["streaming"]:

@@ -1,7 +1,9 @@
 """The step from records to one method's examples, and from its model's outputs to predictions."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar, Literal
 
@@ -13,9 +15,14 @@ from hftrain.chat.prompts import Prompts, Question
 from hftrain.chat.tokens import SpanTokenizer, Tokens, decode, runs
 from hftrain.config.schema import Config
 from hftrain.errors import UserError
-from hftrain.records import IGNORE, BadRow, Example, Record, RowError
+from hftrain.models.kinds import kind_of
+from hftrain.records import IGNORE, BadRow, Example, Message, Record, RowError
 
 IDS = pa.list_(pa.int32())
+
+
+class CannotPrompt(UserError):
+    """A method with its own columns does not say how they become a prompt."""
 
 
 class Encoder:
@@ -47,7 +54,18 @@ class Encoder:
 
     def restore(self, model_config: dict[str, Any], records: Iterable[Record]) -> None:
         """Runs in place of `fit` for a trained model. Its config.json holds the `model_settings` that `fit` found."""
+        before = dict(self.model_settings)
         self.fit(records)
+        for name, value in self.model_settings.items():
+            if (
+                value != before.get(name)
+                and name in model_config
+                and json.loads(json.dumps(value)) != model_config[name]
+            ):
+                raise UserError(
+                    f"These rows give another {name} than the model was trained with. Use it with its training data, "
+                    f"or give {type(self).__name__} a `restore`: see docs/architecture.md."
+                )
 
     def settings(self) -> Any:
         """What the examples depend on besides the rows, the tokenizer and `data`, for the cache's key."""
@@ -91,16 +109,24 @@ class Encoder:
     # What a method overrides to predict.
 
     def inputs(self, record: Record) -> list[Example]:
-        """As `encode`, but with no answers. A model that generates is given what `ask` makes instead."""
-        raise UserError(
-            f"{type(self).__name__} cannot predict. Give it `inputs` and `predict`: see docs/architecture.md."
-        )
+        """As `encode`, but with no answers. For a model that generates, it is the prompt that `ask` makes."""
+        if not self._generates:
+            raise UserError(
+                f"{type(self).__name__} cannot predict. Give it `inputs` and `predict`: see docs/architecture.md."
+            )
+        return [{"input_ids": self.ask(record).ids}]
 
     def ask(self, record: Record) -> Question:
-        """For a model that generates: the record's prompt, and the answer that a reply is compared with."""
-        if record.values:
-            raise UserError(f"{type(self).__name__} cannot prompt its model. Give it `ask`: see docs/architecture.md.")
-        return self.prompts.question(record)
+        """For a model that generates: the prompt, and the answer that a reply is compared with."""
+        if not record.values:
+            return self.prompts.question(record)
+        return replace(self.prompts.question(Record(record.place, self.chat(record))), record=record)
+
+    def chat(self, record: Record) -> list[Message]:
+        """For a method with its own columns and a model that generates: the row as a chat, with its answer if any."""
+        raise CannotPrompt(
+            f"{type(self).__name__} cannot make a chat of its columns. Give it `chat`: see docs/architecture.md."
+        )
 
     def predict(self, record: Record, inputs: list[Example], outputs: list[dict[str, Any]]) -> dict[str, Any]:
         """A row's `prediction_columns`. Each input has its outputs: the model's tensors, or the `text` of its reply."""
@@ -123,6 +149,10 @@ class Encoder:
         masker = self.masker if self.tokenizer.chat_template else None
         escape = masker.escape if masker else Escaper(self.tokenizer, self.escaping, self.counts)
         return Prompts(self.tokenizer, self.tokenize, masker, escape, self.config.data.system)
+
+    @cached_property
+    def _generates(self) -> bool:
+        return kind_of(self.config.method.model).generates
 
     def ask_or_refuse(self, record: Record) -> Question:
         try:

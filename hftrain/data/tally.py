@@ -34,11 +34,10 @@ def summarize(stats: np.ndarray) -> dict[str, Any]:
 
 
 def holds_chats(summary: dict[str, Any], purpose: Purpose) -> bool:
-    """Whether any of the summed-up rows went through a chat template, as documents do not."""
+    """Whether any of the summed-up rows may have gone through a chat template, as documents do not."""
     columns = {name for source in summary["sources"] for name in source["columns"]}
     asks_for_labels = "label_as_answer" in summary["counts"] or ("label" in columns and purpose.answer_is_a_reference)
-    is_own_chat = any(column.type == "chat" for column in purpose.own_columns.values())
-    return asks_for_labels or is_own_chat or bool(columns & {"messages", "prompt", "chosen"})
+    return asks_for_labels or bool(purpose.own_columns) or bool(columns & {"messages", "prompt", "chosen"})
 
 
 def nothing_to_learn(source: Source, counts: Mapping[str, int], skipped: list[str], max_length: int) -> UserError:

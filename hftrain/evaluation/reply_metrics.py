@@ -44,13 +44,8 @@ class ReplyMetrics:
             raise UserError(
                 f"evaluation.{key} needs eval data. Set data.eval, or hold some out with data.eval_fraction."
             )
-        asks_itself = type(data.encoder).ask is not Encoder.ask
         records = _sample(
-            (
-                record
-                for record in data.eval_records()
-                if (record.values and asks_itself) or record.prompt_and_reference()[0]
-            ),
+            (record for record in data.eval_records() if record.values or record.prompt_and_reference()[0]),
             limit,
         )
         return cls(

@@ -1,5 +1,6 @@
 """Score a saved model, and its base, on held-out examples. The method's own Trainer gives the loss and the measures."""
 
+import contextlib
 import gc
 import heapq
 import math
@@ -13,7 +14,7 @@ import transformers
 from hftrain.batching.trainer import StepTrainer
 from hftrain.config.schema import Config, PeftConfig
 from hftrain.console import log
-from hftrain.data.encoder import Encoder
+from hftrain.data.encoder import CannotPrompt, Encoder
 from hftrain.data.prepare import load_data
 from hftrain.data.prepared import PreparedData
 from hftrain.devices.arguments import evaluation_arguments
@@ -48,8 +49,11 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
         if not data.eval:
             raise UserError("There is no held-out data to score. Name some, as in data.eval=test.jsonl.")
         plan, metrics = plan_model(config, data), None
-        if settings.names or (plan.kind.generates and data.encoder and not config.model.target):
-            metrics = ReplyMetrics.of(config, data, settings.max_examples if settings.names else settings.samples)
+        if settings.names:
+            metrics = ReplyMetrics.of(config, data, settings.max_examples)
+        elif plan.kind.generates and data.encoder and not config.model.target:
+            with contextlib.suppress(CannotPrompt):  # Nobody asked for replies, and the loss needs none.
+                metrics = ReplyMetrics.of(config, data, settings.samples)
 
         log.info("Scoring %s", saved.name)
         if not config.model.target:

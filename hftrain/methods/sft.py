@@ -72,7 +72,7 @@ class SftEncoder(Encoder):
             raise BadRow(
                 f"it has no answer to train on. {column_hint(record.columns, ('prompt', 'completion'), known)}"
             )
-        if "completion" not in record.parts and "prompt" in record.parts and not record.chosen:
+        if "completion" not in record.parts and "prompt" in record.parts and not (record.chosen or record.values):
             raise BadRow(
                 "it has a prompt but no completion. If the prompt is a whole chat, with its answers, set "
                 f"{override('messages', record.parts['prompt'])}"
@@ -88,6 +88,8 @@ class SftEncoder(Encoder):
         return texts
 
     def _chat(self, record: Record) -> list[Message] | None:
+        if record.values:
+            return self.chat(record)
         if record.messages is not None:
             if record.chosen:
                 self.counts["chosen_only"] += 1

@@ -44,7 +44,7 @@ class ModelKind:
         return {"input_ids": ids}
 
     def usage(self, model_config: dict[str, Any], has_chat_template: bool, system: str | None) -> str:
-        """The lines of the card's snippet that use `model` and `tokenizer`."""
+        """The part of the card's snippet that uses `model` and `tokenizer`."""
         return ""
 
 
@@ -120,7 +120,9 @@ def kind_of(name: str) -> ModelKind:
     """The kind that `method.model` names."""
     found = locate(name, "method.model") if "." in name else _SHORT_NAMES.get(name)
     if not (isinstance(found, type) and issubclass(found, ModelKind)):
-        raise UserError(f"method.model={name}: give {', '.join(_SHORT_NAMES)}, or the dotted path of a ModelKind.")
+        raise UserError(
+            f"method.model={name}: give {', '.join(_SHORT_NAMES)}, or the dotted path of a ModelKind subclass."
+        )
     return found()
 
 

@@ -141,10 +141,10 @@ def _check_loaded(model: Any, name: str, missing: Collection[str]) -> None:
 
 
 def head_modules(model: Any, kind: ModelKind) -> list[str]:
-    """The new layers that an adapter must save, and that PEFT does not know of. A pooler may be random too."""
+    """The new layers that an adapter must save. PEFT knows only a classifier's. A pooler may be random too."""
     pooler = ["pooler"] if any(name.endswith("pooler") for name, _ in model.named_modules()) else []
     layers = [name for name, layer in model.named_children() if layer is not model.base_model and [*layer.parameters()]]
-    return pooler if kind.peft_task else pooler + layers
+    return pooler if kind.peft_task == "SEQ_CLS" else pooler + layers
 
 
 def _with_new_head(model: Any, kind: ModelKind, adapter: str, revision: str | None) -> Any:

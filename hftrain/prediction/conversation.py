@@ -33,7 +33,8 @@ class Chat:
 
     @classmethod
     def load(cls, saved: SavedModel, temperature: float, max_new_tokens: int) -> "Chat":
-        encoder = saved.load_encoder()
+        # Only a method with its own columns is needed to make a chat of a row. Others' code need not be here.
+        encoder = saved.load_encoder(plain=not isinstance(saved.config.method.columns, dict))
         if not encoder.tokenizer.chat_template:
             log.info("This model has no chat template, so it continues the text that it is given.")
         models = {"trained": saved.load(encoder.tokenizer)}

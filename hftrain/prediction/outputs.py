@@ -57,7 +57,7 @@ class ModelOutputs:
         for index, output in self._replies(inputs, advance) if self.generates else self._tensors(inputs):
             at, number = places[index]
             waiting.setdefault(at, {})[number] = output
-            if len(waiting[at]) == len(rows[at][1]):  # At once, since a batch's logits may be huge.
+            if len(waiting[at]) == len(rows[at][1]):  # Predict now, to free the logits.
                 done[at] = self.encoder.predict(*rows[at], [each for _, each in sorted(waiting.pop(at).items())])
                 advance(0 if self.generates else world_size())
         done = dict(_from_all_ranks(list(done.items())))

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hftrain.console import log
-from hftrain.data.sources import Source, find_sources
+from hftrain.data.sources import Source
 from hftrain.data.tally import holds_chats
 from hftrain.errors import UserError
 from hftrain.prediction.inputs import input_sources, trained_columns, use_trained_system_prompt
@@ -16,9 +16,6 @@ from hftrain.rows.purpose import purpose_of
 from hftrain.rows.reasons import count_lines
 from hftrain.rows.unused import Unused
 from hftrain.saved import SavedModel
-
-if TYPE_CHECKING:
-    from hftrain.data.encoder import Encoder
 
 _ROWS_CHECKED_FIRST = 200
 Batch = list[tuple[Record, list[Example]]]
@@ -31,17 +28,17 @@ class Predictor:
     def __init__(self, saved: SavedModel, paths: Sequence[str]) -> None:
         if saved.config.dataset:
             raise UserError("This run's examples came from dataset._target_, so hftrain cannot make any from rows.")
-        self.saved = saved
-        if saved.kind.generates:
+        self.saved, self._generates = saved, saved.kind.generates
+        if self._generates:
             use_trained_system_prompt(saved)
         self.sources = input_sources(paths, saved)
-        for source in self.sources:  # The libraries take seconds to import.
+        for source in self.sources:  # Check the first rows before the slow imports.
             for _, _, row in islice(source.read(), _ROWS_CHECKED_FIRST):
                 if isinstance(row, RowError):
                     _refuse_unless_skipped(row, source)
             _say_how_it_is_read(source, trained_columns(saved))
 
-        self.encoder = _trained_encoder(saved)
+        self.encoder = saved.load_encoder()
         summary = saved.data_summary()
         self._continues_texts = "sources" in summary and not holds_chats(summary, purpose_of(saved.config.method))
         self.total, names = self._survey()
@@ -104,25 +101,13 @@ class Predictor:
                 yield batch
 
     def _inputs(self, record: Record) -> list[Example]:
-        if not self.saved.kind.generates:
-            return self.encoder.inputs(record)
-        if record.input_ids:  # Its prompt ends where its labels begin.
+        if self._generates and record.input_ids:  # Its prompt ends where its labels begin.
             start = next((at for at, label in enumerate(record.labels or []) if label != IGNORE), 0)
             return [{"input_ids": record.input_ids[: start or None]}]
-        if record.text and (self._continues_texts or not self.encoder.prompts.masker):
+        if self._generates and record.text and (self._continues_texts or not self.encoder.prompts.masker):
             text = "\n\n".join(filter(None, [record.text, record.text_pair]))
             return [{"input_ids": self.encoder.prompts.continuing(text), "continues": True}]
-        return [{"input_ids": self.encoder.ask(record).ids}]
-
-
-def _trained_encoder(saved: SavedModel) -> "Encoder":
-    def training_records() -> Iterator[Record]:
-        for source in find_sources(saved.config.data, purpose=purpose_of(saved.config.method)):
-            yield from source.records()
-
-    encoder = saved.load_encoder()
-    encoder.restore(saved.model_config(), training_records())
-    return encoder
+        return self.encoder.inputs(record)
 
 
 def _refuse_unless_skipped(error: RowError, source: Source) -> None:

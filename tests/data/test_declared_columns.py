@@ -5,12 +5,13 @@ import json
 import pytest
 
 from hftrain.config.data import ReadOptions
+from hftrain.config.schema import Column
 from hftrain.readers.files import read_file
 from hftrain.rows.file_options import file_options
 from hftrain.rows.purpose import Purpose
 from tests.data.saved import workbook
 
-TASK = Purpose(column_names=frozenset({"review", "stars", "choices", "tokens", "tags", "items"}))
+TASK = Purpose(own_columns={name: Column() for name in {"review", "stars", "choices", "tokens", "tags", "items"}})
 TABLE = [["Shop export"], ["Review", "Stars"], ["Fine", "4"]]
 
 

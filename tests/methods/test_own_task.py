@@ -6,6 +6,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 import torch
 import transformers
@@ -14,6 +15,7 @@ import hftrain
 from hftrain.cli.main import main
 from hftrain.errors import UserError
 from hftrain.moved import MOVED
+from hftrain.task import IDS, IGNORE, Encoder, ExampleTrainer, ModelKind, SftEncoder
 from tests import tiny
 from tests.methods import cases
 from tests.processes import ROOT, hftrain_cli
@@ -141,3 +143,77 @@ def test_the_task_in_the_architecture_page_runs_as_it_is_written(model, request,
     found = [row["prediction"] for row in hftrain.predict(result.model_dir, [{"review": r["text"]} for r in rows[:2]])]
     assert found == pytest.approx([1, 5], abs=0.5)
     assert result.metrics["eval_mean_error"] == pytest.approx((abs(found[0] - 1) + abs(found[1] - 5)) / 2, abs=1e-4)
+
+
+class BlurbEncoder(SftEncoder):
+    def chat(self, record):
+        turns = [{"role": "user", "content": f"what is {record.values['prompt']}"}]
+        return [*turns, {"role": "assistant", "content": blurb}] if (blurb := record.values.get("blurb")) else turns
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, None])
+def test_a_task_that_generates_is_prompted_as_it_was_trained(template, tmp_path, command):
+    rows = [{"prompt": "red", "blurb": "one two", "id": 1}, {"prompt": "cat", "blurb": "dog", "id": 2}]
+    method = {"name": "blurb", "columns": {"prompt": {}, "blurb": {"answer": True}}, "encoder": BlurbEncoder}
+    settings = {"method": method, "model.name": tiny.save_model(tmp_path / "base", chat_template=template)}
+    settings |= {"output_dir": tmp_path / "run", "args": {"max_steps": 50, "learning_rate": 1e-2, "eval_steps": 50}}
+    metrics = {"id": lambda reply, reference, row: row["id"] * (reply == reference)}
+    result = hftrain.train(settings, train_data=rows, eval_data=rows, metrics=metrics)
+    assert result.metrics["eval_id"] == 1.5
+    assert [row["prediction"] for row in hftrain.predict(result.output_dir, rows)] == ["one two", "dog"]
+    said = command("chat", result.output_dir, "--input", tiny.write_jsonl(tmp_path / "rows.jsonl", rows))
+    assert [(line["reply"], line["row"]) for line in map(json.loads, said.splitlines())] == [
+        (r["blurb"], r) for r in rows
+    ]
+
+
+class Tagger(ModelKind):
+    auto_class, peft_task, new_head = "AutoModelForTokenClassification", "TOKEN_CLS", True
+
+
+class FirstTokenEncoder(Encoder):
+    """It has `fit`, and no `restore`."""
+
+    schema = pa.schema({"input_ids": IDS, "token_type_ids": IDS, "label": IDS})
+
+    def fit(self, records):
+        self.tags = sorted({record.values["tag"] for record in records})
+        self.model_settings = {"id2label": dict(enumerate(self.tags))}
+
+    def settings(self):
+        return self.tags
+
+    def inputs(self, record):
+        return self.tokenize_text(record.values["text"])
+
+    def encode(self, record):
+        (inputs,) = self.inputs(record)
+        return [inputs | {"label": [self.tags.index(record.values["tag"])] + [IGNORE] * (len(inputs["input_ids"]) - 1)}]
+
+    def predict(self, record, inputs, outputs):
+        return {"prediction": self.tags[outputs[0]["logits"][0].argmax()]}
+
+
+class TagTrainer(ExampleTrainer):
+    def losses(self, outputs, labels):
+        return torch.nn.functional.cross_entropy(outputs["logits"].mT, labels, reduction="none").sum(1)
+
+
+def test_a_new_head_trains_under_lora_and_its_labels_are_never_guessed_again(tiny_bert, tmp_path):
+    rows = [{"text": text, "tag": tag} for text, tag in (("red", "a"), ("cat dog", "b"), ("one", "c"))]
+    method = {
+        "name": "tag",
+        "columns": {"text": {}, "tag": {"answer": True}},
+        "model": Tagger,
+        "encoder": FirstTokenEncoder,
+    }
+    settings = {"method": method, "trainer": TagTrainer, "model.name": tiny_bert, "peft": "lora"}
+    settings |= {"output_dir": tmp_path / "run", "args": {"max_steps": 40, "learning_rate": 1e-2}}
+    data = tiny.write_jsonl(tmp_path / "rows.jsonl", rows)
+    with pytest.raises(UserError, match=r"no option trainer\.gamma"):
+        hftrain.train(settings | {"trainer.gamma": 1, "output_dir": tmp_path / "other"}, train_data=data)
+    run = hftrain.train(settings, train_data=data).output_dir
+    assert [row["prediction"] for row in hftrain.predict(run, rows)] == ["a", "b", "c"]
+    data.unlink()
+    with pytest.raises(UserError, match="another id2label than the model was trained with"):
+        hftrain.evaluate(run, eval_data=rows[1:])

@@ -11,7 +11,6 @@ import torch
 from pydantic import NonNegativeFloat
 from torch import Tensor
 
-from hftrain.chat.prompts import Question
 from hftrain.config.schema import Config, ModelConfig
 from hftrain.data.padding import pad, pad_inputs
 from hftrain.data.tokenizer import load_tokenizer
@@ -39,14 +38,13 @@ class RltEncoder(PromptEncoder):
     def settings(self) -> Any:
         return TEACHER_SYSTEM
 
-    def ask(self, record: Record) -> Question:
+    def inputs(self, record: Record) -> list[Example]:
         """A teacher is shown the solution, and explains it."""
-        question = super().ask(record)
-        if not (question.reference or "").strip():
+        question, solution = record.prompt_and_reference()
+        if not (question and solution and solution.strip()):
             self.counts["with no solution to explain, so asked as a plain prompt"] += 1
-            return question
-        (question.ids,) = self.tokenize.plain([self.layouts.teacher_prompt(question.messages, str(question.reference))])
-        return question
+            return super().inputs(record)
+        return [{"input_ids": self.tokenize.plain([self.layouts.teacher_prompt(question, solution)])[0]}]
 
     def encode(self, record: Record) -> list[Example]:
         question, solution = question_and_solution(record)
