@@ -3,18 +3,23 @@
 Finding one imports no torch, so that a wrong name fails at once.
 """
 
+import contextlib
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import yaml
+from pydantic import ValidationError
 
 from hftrain.config.compose import compose_config, overridden_keys
 from hftrain.config.credentials import refuse_removed_secrets
+from hftrain.config.data import Columns, DataConfig
 from hftrain.config.groups import choices, method_file
 from hftrain.config.schema import Config, ModelConfig
 from hftrain.config.yaml_text import with_losses_marked
+from hftrain.console import log
 from hftrain.data.sources import find_sources
 from hftrain.errors import UserError
 from hftrain.models.kinds import ModelKind, kind_of
@@ -29,6 +34,10 @@ from hftrain.runs.weights import find_weights, result_of
 if TYPE_CHECKING:
     from hftrain.data.encoder import Encoder
 
+_OTHER_THAN_CAUSAL = re.compile(
+    r"Classification$|For(QuestionAnswering|MultipleChoice|PreTraining|CTC)$|[Bb]ert\w*Model$"
+)
+
 
 @dataclass
 class SavedModel:
@@ -41,6 +50,8 @@ class SavedModel:
     """The model that it was trained from, if that is known."""
     base_weights: str | None = None
     """Weights that replaced the base model's at the start of the run."""
+    named_columns: Columns = field(default_factory=Columns)
+    """What `data.columns` was in training."""
     run: Path | None = None
     is_result: bool = False
     """These are the weights that the run ended with."""
@@ -131,6 +142,7 @@ def _in_run(weights: Path, run: Path, overrides: Sequence[str]) -> SavedModel:
         overridden=overridden_keys(overrides),
         base=config.model,
         base_weights=(read_state(run).get("trained") or {}).get("base_weights"),
+        named_columns=_named_columns(config.data),
         run=run,
         is_result=result is not None and weights.resolve() == result.resolve(),
     )
@@ -143,12 +155,18 @@ def _without_run(name: str, overrides: Sequence[str]) -> SavedModel:
     if "data.system" not in saved.overridden:
         config.data.system = exported.get("data", {}).get("system")
         refuse_removed_secrets({"data": {"system": config.data.system}})
+    with contextlib.suppress(ValidationError):
+        saved.named_columns = _named_columns(DataConfig.model_validate(exported.get("data", {})))
     base = {key: exported.get("model", {}).get(key) for key in ("name", "revision")}
     if adapter:
         base = {"name": adapter["base_model_name_or_path"], "revision": adapter.get("revision")}
     if adapter or "/" in (base["name"] or ""):  # Of a local folder, an export keeps only the last part.
         saved.base = config.model.model_copy(update=base)
     return saved
+
+
+def _named_columns(data: DataConfig) -> Columns:
+    return data.sources("train")[0].columns if data.train else data.columns
 
 
 def config_without_run(name: str, overrides: Sequence[str]) -> Config:
@@ -167,11 +185,21 @@ def config_without_run(name: str, overrides: Sequence[str]) -> Config:
                 else f"There is no folder {name}, and no such model was found on the Hub. Check the name; a private "
                 "or gated model needs 'hf auth login'."
             )
-        method = None if "method" in overridden_keys(overrides) else _suitable_method(name, config.model.revision)
+        classes = _classes(name, config.model.revision)
+        if "method" in overridden_keys(overrides):
+            if classes and config.method.architectures and not _fits(classes, config.method.architectures):
+                log.warning(
+                    "%s is a %s, not a model of method=%s, so its results may mean nothing.",
+                    name,
+                    classes[0],
+                    config.method.name,
+                )
+            return config
+        method = _suitable_method(name, config.model.revision, classes)
     return composed(f"method={method}") if method else config
 
 
-def _suitable_method(name: str, revision: str | None) -> str | None:
+def _suitable_method(name: str, revision: str | None, classes: list[str]) -> str | None:
     """Only the YAML files of hftrain and of the user count: a dotted path in a stranger's model is never imported."""
     methods = {choice: method_file(choice).get("method") or {} for choice in choices("method")}
     trained = _exported_config(name, revision).get("method", {})
@@ -184,13 +212,30 @@ def _suitable_method(name: str, revision: str | None) -> str | None:
             f"{name} was trained with method={trained.get('name')}, which is not here. Run this command in the folder "
             "that has its cfgs/method/, or choose another with method=."
         )
-    adapter = adapter_config(name, revision)
-    classes = model_json(name, "config.json", revision).get("architectures") or []
-    classes += [adapter.get("task_type"), (adapter.get("auto_mapping") or {}).get("base_model_class")]
     for choice, method in methods.items():
-        if any(str(found).endswith(tuple(method.get("architectures", ()))) for found in classes):
+        if _fits(classes, method.get("architectures", [])):
             return choice
+    if classes and _OTHER_THAN_CAUSAL.search(classes[0]):
+        raise UserError(
+            f"{name} is a {classes[0]}, and no method is made for such a model. Name one that suits it with method=, "
+            "or add your own: see docs/architecture.md."
+        )
     return None
+
+
+def _classes(name: str, revision: str | None) -> list[str]:
+    """What the model's files call it: its class, or its adapter's task."""
+    adapter = adapter_config(name, revision)
+    of_adapter = [(adapter.get("auto_mapping") or {}).get("base_model_class"), adapter.get("task_type")]
+    return [
+        str(each)
+        for each in (*of_adapter, *(model_json(name, "config.json", revision).get("architectures") or []))
+        if each
+    ]
+
+
+def _fits(classes: list[str], architectures: list[str]) -> bool:
+    return any(each.endswith(tuple(architectures)) for each in classes)
 
 
 def _exported_config(name: str, revision: str | None) -> dict[str, Any]:

@@ -45,7 +45,7 @@ def predict(model: Any, rows: Any, overrides: Any) -> list[dict[str, Any]]:
     # No later command needs these rows, so they are not kept.
     with tempfile.TemporaryDirectory() as scratch, borrowed_libraries():
         path = os.fspath(rows) if isinstance(rows, str | os.PathLike) else save_rows(rows, "rows", Path(scratch))
-        predictor, lines = Predictor(SavedModel.find(name, words), [path]), io.StringIO(newline="\n")
+        predictor, lines = Predictor(SavedModel.find(name, words), [path], "rows"), io.StringIO(newline="\n")
         write_rows(predictor.rows(), predictor.columns, None, lines)
     lines.seek(0)
     return [json.loads(line) for line in lines]

@@ -42,6 +42,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--max-new-tokens", type=int, metavar="N", help="default: evaluation.max_new_tokens, or 512")
     arguments = parser.parse_intermixed_args(argv)
     overrides, output = arguments.overrides, arguments.output and arguments.output.expanduser()
+    for word in (word for word in overrides if "=" not in word and Path(word).exists()):
+        raise UserError(f"{word}: give each file its own --input, or put a glob in quotes, as in --input '*.csv'.")
     if arguments.max_new_tokens is not None:
         if arguments.max_new_tokens < 1:
             raise UserError("--max-new-tokens must be 1 or more.")

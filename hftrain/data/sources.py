@@ -55,12 +55,12 @@ class Source:
 
     def columns(self) -> dict[str, str]:
         """The column that plays each part in the first good row."""
-        first = self._first_record()
+        first = self.first_record()
         return first.parts if first else {}
 
     def unused_lines(self, unused: list[str], passed_on: bool) -> list[tuple[bool, str]]:
         """A sentence or two that list what is unused, each with whether that is probably a mistake."""
-        first = self._first_record() if unused else None
+        first = self.first_record() if unused else None
         doubtful, advice = self._probably_forgotten(first, unused) if first else ([], "")
         lines = [(True, f"{self.label}{advice}")] if doubtful else []
         if others := [name for name in unused if not any(_within(field, name) for field in doubtful)]:
@@ -138,7 +138,7 @@ class Source:
             raise error from None
         raise UserError(f"{error}\nTo leave out such rows and count them, set data.skip_bad_rows=true.") from None
 
-    def _first_record(self) -> Record | None:
+    def first_record(self) -> Record | None:
         return next((record for _, _, record in self.read() if isinstance(record, Record)), None)
 
     def digest(self, sampled: bool = False) -> str:

@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 import transformers
 
+from hftrain.config.groups import choices, method_file
 from hftrain.config.schema import MethodConfig, ModelConfig
 from hftrain.config.section import Target
 from hftrain.config.targets import bind
@@ -65,11 +66,16 @@ def load_model_config(settings: ModelConfig) -> Any:
 
 def check_model_fits(method: MethodConfig, settings: ModelConfig) -> None:
     kind = kind_of(method.model)
-    if not settings.target and (problem := kind.why_unfit(load_model_config(settings))):
-        raise UserError(
-            f"method={method.name} needs {kind.description}, but {settings.name} {problem}. "
-            "Change model.name or method."
-        )
+    if settings.target or not (problem := kind.why_unfit(model_config := load_model_config(settings))):
+        return
+    kinds = {name: (method_file(name).get("method") or {}).get("model", "causal_lm") for name in choices("method")}
+    # A kind with a dotted path is left out, since asking it would import other methods' code.
+    fitting = [name for name, own in kinds.items() if "." not in own and not kind_of(own).why_unfit(model_config)]
+    hint = f" It suits {', '.join(f'method={name}' for name in fitting)}." if fitting else ""
+    raise UserError(
+        f"method={method.name} needs {kind.description}, but {settings.name} {problem}. "
+        f"Change model.name or method.{hint}"
+    )
 
 
 def _saved_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:

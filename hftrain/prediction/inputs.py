@@ -36,20 +36,22 @@ def use_trained_system_prompt(saved: SavedModel) -> None:
     data.system = prompts.pop() if len(prompts) == 1 else None
 
 
-def input_sources(paths: Sequence[str], saved: SavedModel) -> list[Source]:
+def input_sources(paths: Sequence[str], saved: SavedModel, named_by: str = "--input") -> list[Source]:
     """The run's options for its own files, such as their delimiter, need not suit these, and are left out."""
     data, purpose = saved.config.data, purpose_of(saved.config.method).without_answers()
     options = {
         name: value for name, value in data if name in ReadOptions.model_fields and f"data.{name}" in saved.overridden
     }
     options |= data.model_dump(include={"system", "literal", "ignore", "skip_bad_rows"})
-    entries = [{"path": path, "format": data.format or "lines"} if path.endswith(".txt") else path for path in paths]
+    entries = [
+        {"path": path, "format": data.format or "lines"} if path.lower().endswith(".txt") else path for path in paths
+    ]
     try:
         sources = find_sources(DataConfig.model_validate(options | {"train": entries}), purpose=purpose)
     except UserError as error:
-        raise UserError(str(error).replace("data.train: ", "--input: ")) from None
+        raise UserError(str(error).replace("data.train: ", f"{named_by}: ")) from None
     is_named = any(key.startswith("data.columns") for key in saved.overridden)
-    named = data.columns if is_named or not data.train else data.sources("train")[0].columns
+    named = data.columns if is_named else saved.named_columns
     # An answer's column may be missing. So may all of the run's, if the file's own names say what it holds.
     answers = _ANSWER_COLUMNS if not purpose.own_columns else dict(named).keys() - purpose.own_columns.keys()
     choices = [named, Columns(**{name: spec for name, spec in named if name not in answers})]
@@ -74,10 +76,12 @@ def _as_in_training(saved: SavedModel) -> list[Columns]:
 def _with_columns(source: Source, choices: list[Columns]) -> Source:
     """With the first choice under which the most of its first rows can be read."""
     candidates = [replace(source, config=source.config.model_copy(update={"columns": columns})) for columns in choices]
-    good_rows = [
-        sum(isinstance(row, Record) for _, _, row in islice(each.read(), _ROWS_TO_COMPARE)) for each in candidates
-    ]
-    if next(source.read(), None) is None:
-        raise UserError(f"{source.label} has no rows.")
+    good_rows = []
+    for candidate in candidates:
+        if not (rows := [row for _, _, row in islice(candidate.read(), _ROWS_TO_COMPARE)]):
+            raise UserError(f"{source.label} has no rows.")
+        good_rows.append(sum(isinstance(row, Record) for row in rows))
+        if good_rows[-1] == len(rows):
+            return candidate
     # If none can be read, the error should be about the run's columns for the question.
     return candidates[good_rows.index(max(good_rows))] if any(good_rows) else candidates[max(len(choices) - 2, 1)]

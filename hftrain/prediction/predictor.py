@@ -10,8 +10,10 @@ from hftrain.data.tally import holds_chats
 from hftrain.errors import UserError
 from hftrain.prediction.inputs import input_sources, trained_columns, use_trained_system_prompt
 from hftrain.progress import counting
+from hftrain.readers.files import suffix
 from hftrain.records import IGNORE, BadRow, Example, Record, RowError
 from hftrain.rows.cells import plain_name
+from hftrain.rows.hints import missing_details
 from hftrain.rows.purpose import purpose_of
 from hftrain.rows.reasons import count_lines
 from hftrain.rows.unused import Unused
@@ -25,13 +27,13 @@ Batch = list[tuple[Record, list[Example]]]
 class Predictor:
     """Making one reads the input once, so that a bad row stops it before the weights are loaded."""
 
-    def __init__(self, saved: SavedModel, paths: Sequence[str]) -> None:
+    def __init__(self, saved: SavedModel, paths: Sequence[str], named_by: str = "--input") -> None:
         if saved.config.dataset:
             raise UserError("This run's examples came from dataset._target_, so hftrain cannot make any from rows.")
         self.saved, self._generates = saved, saved.kind.generates
         if self._generates:
             use_trained_system_prompt(saved)
-        self.sources = input_sources(paths, saved)
+        self.sources = input_sources(paths, saved, named_by)
         for source in self.sources:  # Check the first rows before the slow imports.
             for _, _, row in islice(source.read(), _ROWS_CHECKED_FIRST):
                 if isinstance(row, RowError):
@@ -90,7 +92,7 @@ class Predictor:
                         except BadRow as cause:
                             row = RowError(row.place, cause, row.columns)
                         else:
-                            unused.why_dropped(row)  # Refuses a picture or a sound that the model would not get.
+                            _refuse_media(row, unused)
                             batch.append((row, inputs))
                             continue
                     _refuse_unless_skipped(row, source)
@@ -115,12 +117,50 @@ def _refuse_unless_skipped(error: RowError, source: Source) -> None:
         remedy = (
             "" if "data.columns" in str(error) else "\nTo give such rows no prediction, set data.skip_bad_rows=true."
         )
-        raise UserError(f"{error}{remedy}") from None
+        raise UserError(_about_predicting(error) + remedy) from None
+
+
+def _refuse_media(record: Record, unused: Unused) -> None:
+    """The model would not get the picture or the sound."""
+    try:
+        unused.why_dropped(record)
+    except RowError as error:
+        raise UserError(_about_predicting(error)) from None
+
+
+def _about_predicting(error: RowError) -> str:
+    """The rows are read by training's code."""
+    return (
+        str(error)
+        .replace("what to train on", "what to give the model")
+        .replace("To train without", "To predict without")
+    )
 
 
 def _say_how_it_is_read(source: Source, trained: dict[str, str]) -> None:
-    found = source.columns()
-    log.info("Reading %s (%s)", source.label, ", ".join(f"{part}={column}" for part, column in found.items()))
+    if not (first := source.first_record()):
+        return
+    found = first.parts
+    others = [name for name in first.unused if name in first.columns]
+    read = ", ".join(f"{part}={column}" for part, column in found.items())
+    log.info(
+        "Reading %s (%s)%s",
+        source.label,
+        read,
+        f". The model is not given: {', '.join(others)[:300]}." if others else "",
+    )
+    if (
+        source.config.format != "lines"
+        and any(suffix(file.name) == ".txt" for file in source.files)
+        and "text" in found
+    ):
+        log.info("Each .txt file is one row. For a row on each line, set data.format=lines.")
+    if details := missing_details(first.columns, [*found.values(), *source.config.ignore]):
+        log.warning(
+            "The model is not given '%s'. If it needs that, name the columns, as in data.columns.text=COLUMN "
+            "data.columns.text_pair=%s, or 'data.columns.prompt={COLUMN} {%s}'.",
+            *[details[0]] * 3,
+        )
     for part in sorted(trained.keys() & {"text_pair", "context", "tools"} - found.keys()):
         log.warning("The model was trained with the column '%s', which %s lacks.", trained[part], source.label)
 

@@ -19,6 +19,7 @@ from typing import Any, TextIO
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.readers.json_rows import Number, as_written
+from hftrain.readers.options import TypedCell
 from hftrain.runs.folder import sync
 
 Rows = Iterable[dict[str, Any]]
@@ -190,7 +191,7 @@ def _write_xlsx(rows: Rows, columns: list[str], path: Path) -> None:
             raise UserError(f"Row {number:,} does not fit: an xlsx sheet ends there. {_OTHER_FORMAT}")
         values = [_for_json(row.get(name)) for name in columns]
         for at, value in enumerate(values):
-            if value is not None and not _is_xlsx_number(value):
+            if value is not None and not (isinstance(value, TypedCell) or _is_xlsx_number(value)):
                 values[at] = text = special.sub(lambda found: f"_x{ord(found[0]):04X}_", _as_text(value) or "")
                 if len(text.encode("utf-16-le")) > 2 * _XLSX_CHARACTERS:
                     raise UserError(
@@ -200,6 +201,10 @@ def _write_xlsx(rows: Rows, columns: list[str], path: Path) -> None:
         return values
 
     def cell(sheet: Any, value: Any) -> Any:
+        if isinstance(value, TypedCell):
+            made = WriteOnlyCell(sheet, value.value)
+            made.number_format = value.number_format
+            return made
         if not isinstance(value, str | float):
             return value
         # The type is set here, since openpyxl would take `=1` for a formula, and round a float to 16 digits.

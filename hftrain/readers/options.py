@@ -31,9 +31,16 @@ class ColumnNames:
     """`data.columns` has a field such as `turns.0`, so an object's lists belong to one row."""
 
 
+class TypedCell(str):
+    """What a workbook's cell shows, with what it holds, so that it can be written to another workbook."""
+
+    value: object
+    number_format: str
+
+
 @dataclass(frozen=True)
 class FileOptions:
-    """All but `names` are the keys of the same name under `data`."""
+    """Most are the keys of the same name under `data`."""
 
     names: ColumnNames
     format: str | None
@@ -42,3 +49,5 @@ class FileOptions:
     quotes: bool | None
     sheet: str | None
     literal: bool
+    keeps_cell_types: bool = False
+    """A workbook's numbers, dates and truth values come as `TypedCell`s."""

@@ -3,7 +3,7 @@
 import datetime
 import decimal
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import IO, Any
 
@@ -12,7 +12,7 @@ import openpyxl
 from hftrain.errors import UserError
 from hftrain.readers.headers import find_header, first_rows, named_rows
 from hftrain.readers.notices import listed, warn_once
-from hftrain.readers.options import FileOptions, plain_name
+from hftrain.readers.options import FileOptions, TypedCell, plain_name
 from hftrain.readers.workbook_survey import Survey, survey_sheets
 from hftrain.records import Row, RowError
 
@@ -32,7 +32,7 @@ def read_workbook(file: IO[bytes], name: str, options: FileOptions) -> Iterator[
         tables = {}
         for sheet in filled:
             if sheet.title == options.sheet or (options.sheet is None and sheet.sheet_state == "visible"):
-                rows = _sheet_rows(sheet, surveys[sheet.title])
+                rows = _sheet_rows(sheet, surveys[sheet.title], _typed if options.keeps_cell_types else _cell_text)
                 sample = first_rows(rows, lambda row: not row[1])
                 header = find_header([cells for _, cells in sample], options.names)
                 tables[sheet.title] = header, chain(sample, rows)
@@ -64,14 +64,22 @@ def _without_errors(row: Row | RowError, used: frozenset[str]) -> Row | RowError
     return row
 
 
-def _sheet_rows(sheet: Any, survey: Survey) -> Iterator[tuple[str, list[str]]]:
+def _sheet_rows(sheet: Any, survey: Survey, read: Callable[[Any], str]) -> Iterator[tuple[str, list[str]]]:
     # The size that a sheet records may be too small, which would hide rows, or span a million empty ones.
     rows = sheet.iter_rows(min_row=survey.first_row, max_row=survey.last_row, min_col=1, max_col=survey.last_column)
     for number, row in enumerate(rows, survey.first_row):
-        cells = [_cell_text(cell) for cell in row]
+        cells = list(map(read, row))
         while cells and not cells[-1]:
             cells.pop()
         yield f"{survey.place}, row {number}", cells
+
+
+def _typed(cell: Any) -> str:
+    if cell.value is None or isinstance(cell.value, str):
+        return _cell_text(cell)
+    typed = TypedCell(_cell_text(cell))
+    typed.value, typed.number_format = cell.value, cell.number_format
+    return typed
 
 
 def _cell_text(cell: Any) -> str:

@@ -25,5 +25,12 @@ def file_options(options: ReadOptions, purpose: Purpose = CHATS) -> FileOptions:
         picks_list_items=any(len(path) > 1 and path[1].isdecimal() for path in paths),
     )
     return FileOptions(
-        names, options.format, options.encoding, options.delimiter, options.quotes, options.sheet, options.literal
+        names,
+        options.format,
+        options.encoding,
+        options.delimiter,
+        options.quotes,
+        options.sheet,
+        options.literal,
+        purpose.rows_are_written_out,
     )

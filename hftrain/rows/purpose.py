@@ -21,6 +21,8 @@ class Purpose:
     """The columns in which any list or object is simply taken as its JSON text."""
     own_columns: dict[str, Column] = field(default_factory=dict)
     """If the method declares any, they are read in place of hftrain's layouts."""
+    rows_are_written_out: bool = False
+    """The rows will be written to another file, so a workbook's cells keep their types."""
 
     @property
     def column_names(self) -> frozenset[str]:
@@ -33,7 +35,7 @@ class Purpose:
         """For rows that a model is to answer. A text is then the user's words, whatever it looks like."""
         own = {name: column for name, column in self.own_columns.items() if not column.answer}
         needs = tuple(name for name in self.needs if name not in (*ANSWERS, "label"))
-        return Purpose(needs, may_be_json=self.may_be_json | ANSWERS, own_columns=own)
+        return Purpose(needs, may_be_json=self.may_be_json | ANSWERS, own_columns=own, rows_are_written_out=True)
 
 
 CHATS = Purpose(text_may_be_a_dialogue=True, label_is_an_answer=True)

@@ -1,6 +1,7 @@
 """`hftrain predict` for every method, against transformers' own pipelines."""
 
 import csv
+import datetime
 import json
 import random
 import shutil
@@ -82,6 +83,9 @@ def test_pairs_use_the_columns_of_training(case, predict, tmp_path):
     pairs = [{"text": row["a"], "text_pair": row["b"]} for row in rows]
     for given in (rows, [{"b": row["b"], "a": row["a"]} for row in rows], pairs):
         assert_as_pipeline(predict(run.output_dir, given), run.model_dir, pairs)
+    alone = shutil.copytree(run.model_dir, tmp_path / "elsewhere" / "model")
+    assert_as_pipeline(predict(alone, [row | {"question": "other"} for row in rows]), run.model_dir, pairs)
+    assert "not given: question" in predict.said
     predict(run.output_dir, [{"text": "red"}])
     assert "trained with the column 'b'" in predict.said
 
@@ -196,3 +200,32 @@ def test_a_strangers_config_never_names_code_to_import(classifier, predict, tmp_
     text = (model / "config.yaml").read_text()
     (model / "config.yaml").write_text(text.replace("hftrain.methods.classify.", "not_a_module."))
     assert predict(model, [{"text": "red"}])[0]["prediction"] in ("animal", "colour")
+
+
+def test_a_workbooks_numbers_and_dates_stay_what_they_were(classifier, predict, tmp_path):
+    book, values = openpyxl.Workbook(), ["red cat", 7, 0.125, datetime.datetime(2024, 3, 1), True, "007"]
+    book.active.append(["text", "id", "share", "day", "open", "code"])
+    book.active.append(values)
+    book.active["B2"].number_format, book.active["C2"].number_format = "000", "0%"
+    book.save(tmp_path / "in.xlsx")
+    assert list(predict(classifier, tmp_path / "in.xlsx")[0].values())[1:6] == [
+        "007",
+        "13%",
+        "2024-03-01",
+        "TRUE",
+        "007",
+    ]
+    predict(classifier, tmp_path / "in.xlsx", "--output", tmp_path / "out.xlsx")
+    cells = openpyxl.load_workbook(tmp_path / "out.xlsx").active[2]
+    assert [cell.value for cell in cells[:6]] == values and [cell.number_format for cell in cells[1:3]] == ["000", "0%"]
+
+
+def test_a_second_text_that_is_left_out_and_a_model_of_another_kind_are_named(classifier, predict, tmp_path):
+    predict(classifier, [{"query": "red", "passage": "cat"}])
+    assert "data.columns.text_pair=passage" in predict.said
+    tagger = tiny.save_model(tmp_path / "tagger", "bert", None, auto_class=transformers.AutoModelForTokenClassification)
+    with pytest.raises(SystemExit, match="2"):
+        predict(tagger, [{"text": "red"}])
+    assert "BertForTokenClassification, and no method is made for such a model" in predict.said
+    with pytest.raises(hftrain.UserError, match="It suits method=classify, method=mlm_u, method=reward"):
+        hftrain.inspect({"model.name": tagger}, train_data=[{"text": "red", "label": "a"}])
