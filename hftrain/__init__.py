@@ -3,6 +3,7 @@
 import os
 import random
 import sys
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -28,9 +29,10 @@ _Objects: TypeAlias = Sequence[Any] | Mapping[str, Any]
 
 
 def _calls() -> Any:
-    """Imported on first use, so that `import hftrain` is instant. Importing rich draws a random number."""
+    """Imported on first use, so that `import hftrain` is instant. Libraries draw numbers and filter warnings."""
     state = random.getstate()
-    from hftrain.api import calls
+    with warnings.catch_warnings():
+        from hftrain.api import calls
 
     random.setstate(state)
     return calls

@@ -16,7 +16,7 @@ from hftrain.devices.arguments import training_arguments
 from hftrain.errors import UserError
 from hftrain.evaluation.callback import metric_callbacks
 from hftrain.evaluation.reply_metrics import ReplyMetrics
-from hftrain.models.load import hide_library_progress, load_model_config
+from hftrain.models.load import check_model_fits, hide_library_progress
 from hftrain.models.saving import SaveModelSettings
 from hftrain.models.trainable import ModelPlan, adapter_learning_rate, build_model, check_vocabulary, lora_options
 from hftrain.trainers import check_trainer, is_step_trainer, make_trainer, plan_model
@@ -38,7 +38,7 @@ def plan_job(config: Config) -> Job:
     check_trainer(config)
     _callback_makers(config.callbacks)
     lora_options(config.peft)
-    model_config = None if config.model.target else load_model_config(config.model)
+    model_config = check_model_fits(config.method, config.model)
     config.args.setdefault("learning_rate", adapter_learning_rate(model_config))
     args = training_arguments(config, splits_steps=is_step_trainer(config.trainer))
     data = load_data(config)
@@ -54,7 +54,7 @@ def plan_job(config: Config) -> Job:
 def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
     config, data = job.config, job.data
     transformers.set_seed(config.seed)  # New weights must not depend on whether the data came from the cache.
-    trainer = make_trainer(config, build_model(job.model, job.args, weights_from), job.args, data)
+    trainer = make_trainer(config, build_model(job.model, job.args, weights_from), job.model, job.args, data)
     replies = ReplyMetrics.of(config, data, config.evaluation.max_examples) if config.evaluation.names else None
     own_callbacks = [make(trainer=trainer) for make in _callback_makers(config.callbacks)]
     for callback in [

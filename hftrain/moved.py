@@ -8,9 +8,11 @@ from types import ModuleType
 from typing import Any
 
 MOVED = {
+    "hftrain.data.records": "hftrain.records",
     "hftrain.data.sft": "hftrain.methods.sft",
     "hftrain.methods.answers": "hftrain.data.answers",
     "hftrain.methods.ema": "hftrain.models.ema",
+    "hftrain.methods.padding": "hftrain.data.padding",
     "hftrain.methods.rewards": "hftrain.evaluation.rewards",
     "hftrain.methods.rlt_explain": "hftrain.methods.rlt.explain",
     "hftrain.methods.rlt_layout": "hftrain.methods.rlt.layout",

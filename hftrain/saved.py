@@ -102,11 +102,11 @@ class SavedModel:
             template = settings.chat_template if "model.chat_template" in self.overridden else None
             changes = {"name": settings_folder(self.name), "revision": None, "chat_template": template}
             settings, own_tokenizer = settings.model_copy(update=changes), None
-        check_model_fits(self.config.method, settings)
+        context = context_length(check_model_fits(self.config.method, settings))
         loaded = load_tokenizer(settings, own_tokenizer)
         if plain:
             return Encoder(self.config, loaded.tokenizer, 0)
-        encoder = make_encoder(self.config, loaded, context_length(settings))
+        encoder = make_encoder(self.config, loaded, context)
         encoder.restore(self.model_config(), self._training_records())
         return encoder
 

@@ -60,7 +60,8 @@ def initial_model(plan: ModelPlan, args: Any, weights_from: str | None = None) -
         return build_model(plan, args, weights_from)
 
 
-def make_trainer(config: Config, model: Any, args: Any, data: PreparedData) -> Any:
+def make_trainer(config: Config, model: Any, plan: ModelPlan, args: Any, data: PreparedData) -> Any:
+    """`plan` builds the model again as it was before training, for a Trainer that asks for `load_initial`."""
     by_step = is_step_trainer(config.trainer)
     train, held_out = data.train, list(data.eval.values())
     if isinstance(train, Stream) and not by_step:
@@ -74,15 +75,13 @@ def make_trainer(config: Config, model: Any, args: Any, data: PreparedData) -> A
     always |= {"eval_dataset": held_out[0] if held_out else None} | ({"run_config": config} if by_step else {})
     make = UserFunction(partial(_bound(config.trainer), **always), "trainer")
     try:
-        trainer = make(
-            run_config=config, data=data, load_initial=partial(initial_model, plan_model(config, data), args)
-        )
+        trainer = make(run_config=config, data=data, load_initial=partial(initial_model, plan, args))
     except TypeError as error:  # Through `**kwargs`, a misspelt option shows only now.
         for name in (name for name in config.trainer.options if f"unexpected keyword argument '{name}'" in str(error)):
             raise UserError(f"method={config.method.name} has no option trainer.{name}.") from error
         raise
     if isinstance(trainer, StepTrainer):
-        trainer.encoder = data.encoder
+        trainer.task_encoder = data.encoder
     check_engine(trainer)
     return trainer
 

@@ -18,7 +18,7 @@ class ExampleTrainer(StepTrainer):
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(data_collator=self.pad_examples, **kwargs)
-        self._outcomes: list[tuple[Any, Any]] = []
+        self.outcomes: list[tuple[Any, Any]] = []
 
     # What a method overrides.
 
@@ -37,8 +37,8 @@ class ExampleTrainer(StepTrainer):
     # The rest.
 
     def pad_examples(self, examples: Sequence[Example]) -> dict[str, Any]:
-        if self.encoder:
-            return self.encoder.collate(examples)
+        if self.task_encoder:
+            return self.task_encoder.collate(examples)
         return pad_examples(examples, self.processing_class.pad_token_id)
 
     def summed_loss(self, model: nn.Module, batch: MicroBatch) -> Tensor:
@@ -48,9 +48,9 @@ class ExampleTrainer(StepTrainer):
         losses = self.losses(outputs, labels)[: batch.size]
         if batch.size and not model.training:
             self.note_losses(batch.indices, losses)
-            self._outcomes += zip(labels.tolist(), self.guesses(outputs).tolist(), strict=True)
+            self.outcomes += zip(labels.tolist(), self.guesses(outputs).tolist(), strict=True)
         return losses.sum()
 
     def eval_scores(self) -> dict[str, float]:
-        outcomes, self._outcomes = gather_object(self._outcomes), []
+        outcomes, self.outcomes = gather_object(self.outcomes), []
         return self.measures(*map(list, zip(*outcomes, strict=True))) if outcomes else {}

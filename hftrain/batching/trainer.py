@@ -47,7 +47,7 @@ class StepTrainer(Traits, Trainer):
     """
 
     control: Any
-    encoder: Encoder | None = None
+    task_encoder: Encoder | None = None
     """The method's. It is set once the Trainer is built, unless the examples come from `dataset._target_`."""
 
     def __init__(self, *, run_config: Config, **kwargs: Any) -> None:
@@ -188,7 +188,7 @@ class StepTrainer(Traits, Trainer):
                 yield [dataset[index] for index in range(start, min(start + _EVAL_EXAMPLES_AT_ONCE, len(dataset)))]
 
     def _size(self, example: Example) -> int:
-        return self.encoder.size(example) if self.encoder else len(example.get("input_ids", ()))
+        return self.task_encoder.count_tokens(example) if self.task_encoder else len(example.get("input_ids", ()))
 
     def _total_loss(self, name: str, dataset: Any) -> tuple[float, int]:
         loss, count, noted = 0.0, 0, np.zeros(len(dataset))

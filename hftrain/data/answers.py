@@ -49,7 +49,7 @@ class AnswerEncoder(Encoder):
             sequences.append(ids[: trained[-1] + 1])
             starts.append(trained[0])
         start = min(*starts, len(commonprefix(sequences)))  # noqa: RUF071
-        if (outcome := self.overflow(max(map(len, sequences)), prompt=start)) == "drop":
+        if (outcome := self.apply_overflow(max(map(len, sequences)), prompt=start)) == "drop":
             return []
         if outcome == "cut":
             self.counts["lost_stop_token"] += 1

@@ -32,8 +32,6 @@ class Encoder:
     """The columns of an example."""
     passes_columns_on: ClassVar[bool] = False
     """The examples carry their whole row, for the user's own functions."""
-    imitates_answers: ClassVar[bool] = False
-    """The model learns to write the rows' answers, so its replies will be about as long."""
     prediction_columns: ClassVar[tuple[str, ...]] = ("prediction",)
     """What `predict` adds to a row. Add `score` if it has a confidence."""
     model_settings: dict[str, Any] = {}
@@ -89,7 +87,7 @@ class Encoder:
         ids, labels = example.get("input_ids", []), example.get("labels")
         return [(ids, labels if isinstance(labels, list) else [IGNORE] * len(ids))]
 
-    def size(self, example: Example) -> int:
+    def count_tokens(self, example: Example) -> int:
         """What the example costs in a pass, in tokens."""
         return sum(len(ids) for ids, _ in self.sequences(example))
 
@@ -119,8 +117,8 @@ class Encoder:
     def ask(self, record: Record) -> Question:
         """For a model that generates: the prompt, and the answer that a reply is compared with."""
         if not record.values:
-            return self.prompts.question(record)
-        return replace(self.prompts.question(Record(record.place, self.chat(record))), record=record)
+            return self.prompter.question(record)
+        return replace(self.prompter.question(Record(record.place, self.chat(record))), record=record)
 
     def chat(self, record: Record) -> list[Message]:
         """For a method with its own columns and a model that generates: the row as a chat, with its answer if any."""
@@ -145,7 +143,7 @@ class Encoder:
         return SpanTokenizer(self.tokenizer)
 
     @cached_property
-    def prompts(self) -> Prompts:
+    def prompter(self) -> Prompts:
         masker = self.masker if self.tokenizer.chat_template else None
         escape = masker.escape if masker else Escaper(self.tokenizer, self.escaping, self.counts)
         return Prompts(self.tokenizer, self.tokenize, masker, escape, self.config.data.system)
@@ -164,13 +162,13 @@ class Encoder:
         """The inputs for a text or a pair, as `pipeline` makes them: one, or none if it is dropped as too long."""
         options = {"split_special_tokens": self.escaping.enabled, "verbose": False}
         tokens = self.tokenizer(*texts, **options)
-        if (outcome := self.overflow(len(tokens["input_ids"]))) == "drop":
+        if (outcome := self.apply_overflow(len(tokens["input_ids"]))) == "drop":
             return []
         if outcome == "cut":
             tokens = self.tokenizer(*texts, truncation=True, max_length=self.max_length, **options)
         return [{"input_ids": tokens["input_ids"], "token_type_ids": tokens.get("token_type_ids", [])}]
 
-    def overflow(
+    def apply_overflow(
         self, length: int, prompt: int = 0, may_split: bool = False
     ) -> Literal["fits", "drop", "cut", "split"]:
         """The one rule for long rows: what `data.overflow` makes of so many tokens. The outcome is counted.

@@ -40,8 +40,7 @@ def make_encoder(config: Config, loaded: LoadedTokenizer, context_length: int | 
 
 def load_data(config: Config, trained: dict[str, Any] | None = None) -> PreparedData:
     """The tokenizer and the examples. `trained` is the config.json of a model that they are only to score."""
-    check_model_fits(config.method, config.model)
-    context, loaded = context_length(config.model), None
+    context, loaded = context_length(check_model_fits(config.method, config.model)), None
     if config.model.name or config.tokenizer or not config.dataset:
         loaded = load_tokenizer(config.model, config.tokenizer, kind_of(config.method.model).generates)
     if config.dataset:

@@ -24,6 +24,7 @@ from hftrain.evaluation import scores
 from hftrain.generation.sampling import Reply, generate
 from hftrain.models.kinds import kind_of
 from hftrain.records import Record
+from hftrain.rows.purpose import purpose_of
 
 _UNKNOWN_REPLY_TOKENS = 256
 _NEED_REFERENCE = ("exact_match", "final_number", "chrf", "bleu")
@@ -44,19 +45,18 @@ class ReplyMetrics:
             raise UserError(
                 f"evaluation.{key} needs eval data. Set data.eval, or hold some out with data.eval_fraction."
             )
-        records = _sample(
-            (record for record in data.eval_records() if record.values or record.prompt_and_reference()[0]),
-            limit,
-        )
-        return cls(
-            config.evaluation, data.encoder, records, data.stop_token_ids, config.args.get("max_completion_length")
-        )
+        asked = (record for record in data.eval_records() if record.values or record.prompt_and_reference()[0])
+        # Only a model that learns from chats, or from its method's own columns, comes to reply as the references do.
+        purpose, sampled = purpose_of(config.method), config.args.get("max_completion_length")
+        imitates = purpose.label_is_an_answer or (purpose.own_columns and not sampled)
+        length = None if imitates else sampled or _UNKNOWN_REPLY_TOKENS
+        return cls(config.evaluation, data.encoder, _sample(asked, limit), data.stop_token_ids, length)
 
     def __init__(
-        self, settings: EvaluationConfig, encoder: Encoder, records: list[Record], stops: list[int], sampled: int | None
+        self, settings: EvaluationConfig, encoder: Encoder, records: list[Record], stops: list[int], length: int | None
     ) -> None:
-        """`stops` end the trained answers. `sampled` is the length of the completions that training samples, if any."""
-        self.settings, self.prompts, self.trained_stops = settings, encoder.prompts, stops
+        """`stops` end the trained answers. `length` is the default limit of a reply, unless the references set it."""
+        self.settings, self.prompts, self.trained_stops = settings, encoder.prompter, stops
         self.functions = {
             name: UserFunction.of(each, f"evaluation.functions.{name}") for name, each in settings.functions.items()
         }
@@ -64,12 +64,7 @@ class ReplyMetrics:
             function.check(["prompt", "row"], ["reply", "reference"])
         self.questions = list(map(encoder.ask_or_refuse, records))
         self._check_questions()
-        self.max_new_tokens = (
-            self.settings.max_new_tokens
-            or (encoder.imitates_answers and self._reference_tokens())
-            or sampled
-            or _UNKNOWN_REPLY_TOKENS
-        )
+        self.max_new_tokens = settings.max_new_tokens or length or self._reference_tokens()
 
     def _check_questions(self) -> None:
         if self.settings.names and not self.questions:
@@ -91,10 +86,10 @@ class ReplyMetrics:
                     )
 
     def _reference_tokens(self) -> int:
-        """Room for a reply that is somewhat longer than any reference; 0 if there are none."""
+        """Room for a reply that is somewhat longer than any reference."""
         answers = [_whole_answer(question) for question in self.questions if question.reference is not None]
         ids = self.prompts.tokenizer(answers, add_special_tokens=False)["input_ids"] if answers else None
-        return max(map(len, ids)) * 3 // 2 + 8 if ids else 0
+        return max(map(len, ids)) * 3 // 2 + 8 if ids else _UNKNOWN_REPLY_TOKENS
 
     def answer(self, trainer: Any, on_batch: Callable[[int], None] | None = None) -> list[Reply]:
         """Every rank answers a share of the prompts, and gets all the replies."""

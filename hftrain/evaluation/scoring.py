@@ -7,12 +7,13 @@ import math
 import os.path
 import tempfile
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import transformers
 
 from hftrain.batching.trainer import StepTrainer
-from hftrain.config.schema import Config, PeftConfig
+from hftrain.config.schema import Config, ModelConfig, PeftConfig
 from hftrain.console import log
 from hftrain.data.encoder import CannotPrompt, Encoder
 from hftrain.data.prepare import load_data
@@ -58,14 +59,14 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
         log.info("Scoring %s", saved.name)
         if not config.model.target:
             check_vocabulary(plan, data.summary.get("max_token_id", 0))
-        trained = _score(
-            load_saved(saved.name, plan.kind, config.model, **plan.loading_options(args)), config, args, data, metrics
-        )
+        score = partial(_score, config=config, args=args, data=data, metrics=metrics)
+        trained = score(load_saved(saved.name, plan.kind, config.model, **plan.loading_options(args)), plan)
         base = None
         if saved.base:
             gc.collect()
             log.info("Scoring %s", saved.base_name)
-            base = _score(_base_model(saved, plan, args), config, args, data, metrics)
+            plan = _base_plan(saved.base, plan, args)
+            base = score(initial_model(plan, args, saved.base_weights), plan)
     examples = sum(len(dataset) for dataset in data.eval.values())
     return trained.scores | {
         "base": base and base.scores,
@@ -78,21 +79,22 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
     }
 
 
-def _base_model(saved: SavedModel, plan: ModelPlan, args: Any) -> Any:
+def _base_plan(base: ModelConfig, plan: ModelPlan, args: Any) -> ModelPlan:
     """As the run began with it, new head included."""
-    assert saved.base
     # A new LoRA adapter would change nothing but the speed. Without it, the weights must take no more memory.
     peft = PeftConfig() if plan.peft.name == "lora" and not plan.settings.target else plan.peft
-    settings = saved.base.model_copy(update={"dtype": str(plan.dtype(args)).removeprefix("torch.")})
-    return initial_model(replace(plan, settings=settings, peft=peft), args, saved.base_weights)
+    settings = base.model_copy(update={"dtype": str(plan.dtype(args)).removeprefix("torch.")})
+    return replace(plan, settings=settings, peft=peft)
 
 
-def _score(model: Any, config: Config, args: Any, data: PreparedData, metrics: ReplyMetrics | None) -> Scored:
+def _score(
+    model: Any, plan: ModelPlan, config: Config, args: Any, data: PreparedData, metrics: ReplyMetrics | None
+) -> Scored:
     if not config.model.target:  # A base model may lack tokens that the trained one was given.
         grow_embeddings(model, data.summary.get("max_token_id", 0) + 1)
         use_padding_token(model, data.tokenizer)
     transformers.set_seed(config.seed)
-    trainer = make_trainer(config, model, args, data)
+    trainer = make_trainer(config, model, plan, args, data)
     trainer.callback_handler.callbacks = []  # They report on a run, and there is none.
     scores, replies = trainer.evaluate(), []
     if metrics and metrics.questions:

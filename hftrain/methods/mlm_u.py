@@ -64,7 +64,9 @@ class MlmEncoder(Encoder):
             self.counts[f"with no {mask}, so one is added at the end"] += 1
             texts[-1] = f"{texts[-1]} {mask}".lstrip()
         tokens = self.tokenizer(*texts, verbose=False)
-        if self.overflow(length := len(tokens["input_ids"]), prompt=length) == "drop":  # A cut could lose the mask.
+        if (
+            self.apply_overflow(length := len(tokens["input_ids"]), prompt=length) == "drop"
+        ):  # A cut could lose the mask.
             return []
         return [{"input_ids": tokens["input_ids"], "token_type_ids": tokens.get("token_type_ids", [])}]
 
@@ -77,7 +79,7 @@ class MlmEncoder(Encoder):
 
     def _given(self, record: Record) -> list[Example]:
         ids, labels, limit = record.input_ids or [], record.labels or [], self.max_length
-        if self.overflow(len(ids)) == "drop":
+        if self.apply_overflow(len(ids)) == "drop":
             return []
         return [{"input_ids": ids[:limit], "token_type_ids": [], "labels": labels[:limit]}]
 
@@ -93,7 +95,7 @@ class MlmEncoder(Encoder):
         options: dict[str, Any] = {"split_special_tokens": self.escaping.enabled, "verbose": False}
         batch = [[text] for text in texts]
         tokens = self.tokenizer(*batch, **options)
-        if (outcome := self.overflow(len(tokens["input_ids"][0]), may_split=len(texts) == 1)) == "drop":
+        if (outcome := self.apply_overflow(len(tokens["input_ids"][0]), may_split=len(texts) == 1)) == "drop":
             return []
         if outcome != "fits":
             options |= {

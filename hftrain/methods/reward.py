@@ -25,7 +25,7 @@ class RewardEncoder(PairEncoder):
 
     def pair(self, record: Record, prompt: list[Message], *answers: list[Message]) -> list[list[int]]:
         sides = [self._whole(record, prompt, answer) for answer in answers]
-        if self.overflow(max(map(len, sides))) == "drop":
+        if self.apply_overflow(max(map(len, sides))) == "drop":
             return []
         return [ids[: self.max_length] for ids in sides]
 

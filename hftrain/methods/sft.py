@@ -28,8 +28,6 @@ from hftrain.rows.unused import is_labelled_false
 class SftEncoder(Encoder):
     """Examples from chats, from documents, and from rows that are already tokens."""
 
-    imitates_answers = True
-
     def settings(self) -> Any:
         return self.config.method.name
 
@@ -152,7 +150,7 @@ class SftEncoder(Encoder):
     def _shorten(self, ids: list[int], labels: list[int], is_chat: bool) -> list[Example]:
         limit = self.max_length
         may_split = self.config.data.overflow == "split" or (not is_chat and IGNORE not in labels[1:])
-        outcome = self.overflow(len(ids), 0 if _teaches(labels[:limit]) else limit, may_split)
+        outcome = self.apply_overflow(len(ids), 0 if _teaches(labels[:limit]) else limit, may_split)
         if outcome == "drop":
             return []
         if outcome == "split":

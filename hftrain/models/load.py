@@ -64,10 +64,13 @@ def load_model_config(settings: ModelConfig) -> Any:
     return model_config
 
 
-def check_model_fits(method: MethodConfig, settings: ModelConfig) -> None:
+def check_model_fits(method: MethodConfig, settings: ModelConfig) -> Any:
+    """The model's config, if it suits the method. None for `model._target_`."""
+    if settings.target:
+        return None
     kind = kind_of(method.model)
-    if settings.target or not (problem := kind.why_unfit(model_config := load_model_config(settings))):
-        return
+    if not (problem := kind.why_unfit(model_config := load_model_config(settings))):
+        return model_config
     kinds = {name: (method_file(name).get("method") or {}).get("model", "causal_lm") for name in choices("method")}
     # A kind with a dotted path is left out, since asking it would import other methods' code.
     fitting = [name for name, own in kinds.items() if "." not in own and not kind_of(own).why_unfit(model_config)]
@@ -101,10 +104,10 @@ def _apply(changes: dict[str, Any], model_config: Any, prefix: str) -> None:
             setattr(model_config, name, current | value if type(current) is type(value) is dict else value)
 
 
-def context_length(settings: ModelConfig) -> int | None:
-    if settings.target:
+def context_length(model_config: Any) -> int | None:
+    if model_config is None:
         return None
-    text_config = load_model_config(settings).get_text_config()
+    text_config = model_config.get_text_config()
     positions = getattr(text_config, "max_position_embeddings", None)
     # RoBERTa and its kin count positions from two, so 514 embeddings are for 512 tokens.
     return positions - 2 if positions and positions % 8 == 2 and is_encoder(text_config) else positions

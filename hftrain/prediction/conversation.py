@@ -44,7 +44,7 @@ class Chat:
 
     @property
     def prompts(self) -> Prompts:
-        return self.encoder.prompts
+        return self.encoder.prompter
 
     def converse(self, out: TextIO) -> None:
         """Answer each line of stdin. Each model has a history of its own."""

@@ -71,7 +71,7 @@ class ModelOutputs:
 
     def _size(self, inputs: Example) -> int:
         """A plain text's inputs need not look like the method's examples, as a DPO model's prompts do not."""
-        return len(inputs["input_ids"]) if "input_ids" in inputs else max(self.encoder.size(inputs), 1)
+        return len(inputs["input_ids"]) if "input_ids" in inputs else max(self.encoder.count_tokens(inputs), 1)
 
     def _tensors(self, inputs: list[Example]) -> Iterator[tuple[int, dict[str, Any]]]:
         for group in padded_groups([self._size(each) for each in inputs], self.limits, 1)[0]:
@@ -85,7 +85,7 @@ class ModelOutputs:
                 yield index, {name: value[row] for name, value in tensors.items()}
 
     def _replies(self, inputs: list[Example], advance: Callable[[int], None]) -> Iterator[tuple[int, dict[str, Any]]]:
-        prompts = self.encoder.prompts
+        prompts = self.encoder.prompter
         replies = generate(
             self.model,
             [each["input_ids"] for each in inputs],

@@ -106,9 +106,9 @@ class Predictor:
         if self._generates and record.input_ids:  # Its prompt ends where its labels begin.
             start = next((at for at, label in enumerate(record.labels or []) if label != IGNORE), 0)
             return [{"input_ids": record.input_ids[: start or None]}]
-        if self._generates and record.text and (self._continues_texts or not self.encoder.prompts.masker):
+        if self._generates and record.text and (self._continues_texts or not self.encoder.prompter.masker):
             text = "\n\n".join(filter(None, [record.text, record.text_pair]))
-            return [{"input_ids": self.encoder.prompts.continuing(text), "continues": True}]
+            return [{"input_ids": self.encoder.prompter.continuing(text), "continues": True}]
         return self.encoder.inputs(record)
 
 

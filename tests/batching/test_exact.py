@@ -231,7 +231,7 @@ def test_evaluation_is_exact_for_each_source_and_example(tmp_path):
     metrics = trainer.evaluate({"a": first, "b": second})
     for name, examples in {"eval_a_loss": first, "eval_b_loss": second, "eval_loss": first + second}.items():
         assert metrics[name] == pytest.approx(reference.step_loss(trainer.model, examples).item(), abs=1e-5)
-    for (loss, count), example in zip(trainer.example_losses(first), first, strict=True):
+    for (loss, count), example in zip(next(iter(trainer.example_losses.values())), first, strict=True):
         assert loss / max(count, 1) == pytest.approx(reference.step_loss(trainer.model, [example]).item(), abs=1e-5)
 
 

@@ -18,7 +18,7 @@ from hftrain.devices.engine import world_size
 from hftrain.errors import UserError
 from hftrain.methods.grpo.completions import KeepCompletions
 from hftrain.methods.grpo.prompt_encoder import PromptEncoder as PromptEncoder  # Configs name it by this path.
-from hftrain.models.load import context_length
+from hftrain.models.load import check_model_fits, context_length
 from hftrain.records import Example
 from hftrain.with_trl import KeepReference, TrlDefaults, TrlMethod, prepare_frozen, set_reference_adapter, trl
 
@@ -101,7 +101,7 @@ class GrpoTrainer(TrlMethod, trl.GRPOTrainer):
         rewards: dict[str, Any] | None = None,
         **kwargs: Any,
     ) -> None:
-        _check_sizes(context_length(run_config.model), data, args)
+        _check_sizes(context_length(check_model_fits(run_config.method, run_config.model)), data, args)
         functions: list[Any] = [Reward(name, entry) for name, entry in (rewards or {}).items()]
         functions += [self.own_reward] if self.own_reward else []
         args.reward_weights = [getattr(function, "weight", 1.0) for function in functions]

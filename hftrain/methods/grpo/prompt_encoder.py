@@ -19,15 +19,15 @@ class PromptEncoder(AnswerEncoder):
         prompt, reference = record.prompt_and_reference()
         if prompt:
             record.leave_parts(*(["label"] if record.messages else []))
-            ids = self.prompts.encode(prompt, record)
+            ids = self.prompter.encode(prompt, record)
         elif record.text and record.text.strip():  # A text to continue.
-            ids = self.prompts.continuing(record.text)
+            ids = self.prompter.continuing(record.text)
         else:
             raise self.needs(record, "a prompt, and whatever its rewards read", "prompt", "completion")
         return self.prompt_example(record, ids, reference)
 
     def prompt_example(self, record: Record, ids: list[int], reference: str | None, **more: str) -> list[Example]:
         self.note_stops()
-        if self.overflow(len(ids), prompt=len(ids)) == "drop":
+        if self.apply_overflow(len(ids), prompt=len(ids)) == "drop":
             return []
         return [{"input_ids": ids, "reference": reference, "columns": json.dumps(record.columns, default=str), **more}]
