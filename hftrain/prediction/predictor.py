@@ -141,19 +141,10 @@ def _say_how_it_is_read(source: Source, trained: dict[str, str]) -> None:
     if not (first := source.first_record()):
         return
     found = first.parts
-    others = [name for name in first.unused if name in first.columns]
-    read = ", ".join(f"{part}={column}" for part, column in found.items())
-    log.info(
-        "Reading %s (%s)%s",
-        source.label,
-        read,
-        f". The model is not given: {', '.join(others)[:300]}." if others else "",
-    )
-    if (
-        source.config.format != "lines"
-        and any(suffix(file.name) == ".txt" for file in source.files)
-        and "text" in found
-    ):
+    log.info("Reading %s (%s)", source.label, ", ".join(f"{part}={column}" for part, column in found.items()))
+    if others := [name for name in first.unused if name in first.columns]:
+        log.info("The model is not given: %.300s.", ", ".join(others))
+    if not source.config.format and suffix(source.files[0].name) == ".txt" and first.columns.keys() == {"text"}:
         log.info("Each .txt file is one row. For a row on each line, set data.format=lines.")
     if details := missing_details(first.columns, [*found.values(), *source.config.ignore]):
         log.warning(

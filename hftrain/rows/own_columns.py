@@ -1,5 +1,7 @@
 """Read the columns that a method declares for itself, under `method.columns`."""
 
+import math
+import re
 from dataclasses import replace
 from typing import Any
 
@@ -46,7 +48,7 @@ def own_value(value: Any, column: Column, path: str, reading: Reading) -> Any:
         case "text":
             typed: Any = None if isinstance(value, dict | list) else as_text(value)
         case "number":
-            typed = None if (number := as_number(value)) is None else float(number)
+            typed = _number(value, path)
         case "list":
             typed = items if isinstance(items := structure_in(value), list) else None
         case "chat":
@@ -56,3 +58,10 @@ def own_value(value: Any, column: Column, path: str, reading: Reading) -> Any:
     if typed is None:
         raise BadRow(f"'{path}' must be {_IN_WORDS[column.type]}, but it is {value!r:.60}.")
     return typed
+
+
+def _number(value: Any, path: str) -> float | None:
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*", value):
+        raise BadRow(f"'{path}' is {value!r}, where the comma may mark thousands or decimals. Drop it, or use a point.")
+    number = as_number(value)
+    return float(number) if number is not None and math.isfinite(number) else None
