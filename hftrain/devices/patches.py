@@ -71,6 +71,20 @@ def forward_replaced(layers: Sequence[nn.Module], forward: Callable[..., Tensor]
             del layer.forward
 
 
+def onednn_linears(model: nn.Module) -> AbstractContextManager[None]:
+    """For inference. With AVX-512, oneDNN multiplies float32 faster than torch's default, most of all on AMD's CPUs."""
+    suits = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    layers = [layer for layer in model.modules() if suits and type(layer) is nn.Linear and "forward" not in vars(layer)]
+    on_cpu = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32]
+    return forward_replaced(on_cpu, _onednn_forward)
+
+
+def _onednn_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    if inputs.dim() < 2 or not inputs.numel():
+        return nn.Linear.forward(layer, inputs)
+    return torch.ops.mkldnn._linear_pointwise(inputs, layer.weight, layer.bias, "none", [], "")
+
+
 def lora_in_place(model: nn.Module) -> AbstractContextManager[None]:
     """Add each plain LoRA update into its layer's output, where PEFT makes three more tensors of that size.
 

@@ -11,6 +11,7 @@ from hftrain.chat.tokens import decode
 from hftrain.console import log
 from hftrain.data.encoder import Encoder
 from hftrain.devices.engine import check_launch, is_sharded, world_size
+from hftrain.devices.patches import onednn_linears
 from hftrain.errors import UserError
 from hftrain.generation.sampling import generate
 from hftrain.models.merging import merged
@@ -76,7 +77,7 @@ class ModelOutputs:
     def _tensors(self, inputs: list[Example]) -> Iterator[tuple[int, dict[str, Any]]]:
         for group in padded_groups([self._size(each) for each in inputs], self.limits, 1)[0]:
             batch = send_to_device(self.encoder.collate([inputs[index] for index in group]), self.device)
-            with torch.inference_mode():
+            with torch.inference_mode(), onednn_linears(self.model):
                 outputs = self.model(**batch)
             tensors = {
                 name: value for name, value in outputs.items() if isinstance(value, torch.Tensor) and value.dim()
