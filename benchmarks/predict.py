@@ -10,6 +10,7 @@ import argparse
 import csv
 import io
 import json
+import os
 import statistics
 import tempfile
 import time
@@ -21,6 +22,8 @@ from unittest import mock
 from hftrain.console import log, set_up_output
 
 set_up_output()
+# As `predict` sets them. Here the pipeline would use oneDNN first, and fix its defaults.
+os.environ.update(ONEDNN_PRIMITIVE_CACHE_CAPACITY="16", LRU_CACHE_CAPACITY="16")
 log.setLevel("ERROR")
 
 import transformers  # noqa: E402

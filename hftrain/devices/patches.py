@@ -5,6 +5,7 @@ forward pass (methods/dpo), and methods of its Trainer (methods/ema, runs/restor
 """
 
 import ctypes
+import os
 import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -73,6 +74,8 @@ def forward_replaced(layers: Sequence[nn.Module], forward: Callable[..., Tensor]
 
 def onednn_linears(model: nn.Module) -> AbstractContextManager[None]:
     """For inference. With AVX-512, oneDNN multiplies float32 faster than torch's default, most of all on AMD's CPUs."""
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # They are read at its first use.
+        os.environ.setdefault(name, "16")  # A kernel is kept for each shape, and the default 1,024 take 300 MB.
     suits = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     layers = [layer for layer in model.modules() if suits and type(layer) is nn.Linear and "forward" not in vars(layer)]
     on_cpu = [layer for layer in layers if layer.weight.is_cpu and layer.weight.dtype == torch.float32]
