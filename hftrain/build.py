@@ -7,6 +7,7 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import IntervalStrategy, has_length
 
+from hftrain.adapting import fit_to_model
 from hftrain.config.calling import UserFunction
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
@@ -38,6 +39,7 @@ class Job:
 def plan_job(config: Config) -> Job:
     transformers.set_seed(config.seed)
     hide_library_progress()
+    fit_to_model(config)
     check_trainer(config)
     _callback_makers(config.callbacks)
     lora_options(config.peft)

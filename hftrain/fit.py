@@ -184,7 +184,7 @@ def _smaller_passes(job: Job, sized: SizedJob) -> Iterator[tuple[list[str], Size
         yield words, sized
     # An example may hold several texts, such as a pair's two sides, and the limit is for each.
     encoder, train = job.data.encoder, job.data.train
-    if encoder and encoder.media_processor:  # A picture or a clip is never cut.
+    if job.config.method.takes_media:  # A picture or a clip is never cut.
         return
     texts = max(len(encoder.sequences(train[0])), 1) if encoder and has_length(train) else 1
     for length in (2**power for power in range(17, 7, -1)):

@@ -11,19 +11,18 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from hftrain.adapting import check_rows_early, fit_to_model
 from hftrain.chat.tokens import Tokens, decode, runs
 from hftrain.config.schema import Config
 from hftrain.data.prepared import PreparedData
-from hftrain.data.sources import check_first_rows
 from hftrain.errors import UserError
 from hftrain.reports.marked_text import are_entities, colour_number, pieces
-from hftrain.rows.purpose import purpose_of
 from hftrain.rows.reasons import count_lines
 from hftrain.traits import trainer_class, traits_of
 
 _SHOWN_CHARACTERS = 700
 _COLOURS = ("green", "blue", "magenta", "cyan", "red", "yellow")
-_BAR = 40
+_BAR, _CAPTION = 40, 200
 _PRE = '<pre style="font-family: monospace; white-space: pre-wrap">{code}</pre>'
 _SAMPLE = 2000
 
@@ -39,7 +38,8 @@ class Inspection:
             raise UserError(
                 "inspect shows what data.train becomes; dataset._target_ gives ready examples. Use dry_run=true."
             )
-        check_first_rows(config.data, purpose_of(config.method))
+        check_rows_early(config)
+        fit_to_model(config)
         from hftrain.data.prepare import load_data
 
         return cls(config, load_data(config))
@@ -66,17 +66,18 @@ class Inspection:
 
     def page(self, count: int) -> str:
         """The same as HTML, after the examples' thumbnails or players."""
-        from hftrain.data.media_encoder import MediaEncoder
         from hftrain.reports.gallery import gallery
 
         text = self.recorded(count, "standard").export_html(code_format=_PRE, inline_styles=True)
-        if not isinstance(encoder := self.data.encoder, MediaEncoder):
-            return text
-        cards = [
-            {"preview": encoder.preview(example), "label": encoder.describe(example)["label"], "file": example["file"]}
-            for example in map(self._examples.__getitem__, self._spread(count))
-        ]
-        return f"{gallery(cards)}{text}"
+        encoder, cards = self.data.encoder, []
+        for index in self._spread(count):
+            if encoder and (preview := encoder.preview(example := self._examples[index])):
+                described = encoder.describe(example)
+                label = described["label"] if "label" in described else " ".join(described["trained"])[:_CAPTION]
+                cards.append(
+                    {"preview": preview, "label": label, "file": example.get("file", f"Example {index + 1:,}")}
+                )
+        return f"{gallery(cards)}{text}" if cards else text
 
     def recorded(self, count: int, colours: Any) -> Console:
         plain: dict[str, Any] = dict.fromkeys(("markup", "emoji", "highlight", "no_color", "force_jupyter"), False)
@@ -138,7 +139,10 @@ def _example(encoder: Any, example: dict[str, Any], coloured: bool) -> tuple[str
         legend = "entities are coloured" if coloured else "entities are in [[ ]], with their labels"
         lines, shown = [_with_entities(described["text"], described["entities"], coloured)], [*shown, "label"]
     else:
-        lines = [_with_trained_tokens(encoder.tokenizer, each, coloured) for each in encoder.sequences(example)]
+        lines = [
+            _with_trained_tokens(encoder.tokenizer, each, coloured)
+            for each in encoder.sequences(encoder.readable(example))
+        ]
         legend = f"trained tokens are {'green' if coloured else 'in [[ ]]'}" if lines else ""
     for key, value in described.items():
         if key not in shown and (key == "label" or not isinstance(value, list)):

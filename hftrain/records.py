@@ -15,8 +15,8 @@ class TextPart(TypedDict):
 
 class MediaPart(TypedDict):
     type: Literal["image", "audio"]
-    source: str | bytes
-    """A path, URL or data URL, or a file's bytes. Nothing has been fetched or decoded."""
+    source: "str | bytes | MediaFile"
+    """A path, URL or data URL, or a file's bytes; for a vision-language model, the file. Nothing has been decoded."""
 
 
 @dataclass(frozen=True)
@@ -102,9 +102,15 @@ def parts_of(turn: Message) -> list[TextPart | MediaPart]:
     return [{"type": "text", "text": turn["content"]}] if turn["content"] else []
 
 
+def pictures_in(messages: list[Message]) -> list[MediaFile]:
+    """Those that were read for a vision-language model, in order."""
+    sources = (part.get("source") for turn in messages for part in turn.get("parts", ()))
+    return [source for source in sources if isinstance(source, MediaFile)]
+
+
 def for_template(turn: Message) -> Message:
-    """A copy with only what a template for text should see."""
-    if "parts" in turn:
+    """A copy with only what a template should see."""
+    if "parts" in turn and not pictures_in([turn]):
         raise BadRow("a message has a picture or a sound, but the chat template is given text only.")
     return cast(Message, {key: value for key, value in turn.items() if key not in NOT_FOR_TEMPLATES})
 
@@ -211,4 +217,8 @@ class Record:
         """A rough size, by which batches are bounded."""
         turns = (self.messages or []) + (self.chosen or []) + (self.rejected or [])
         size = len(self.text or self.input_ids or str(self.values or "")) + sum(len(turn["content"]) for turn in turns)
-        return size + sum(len(value.data or b"") for value in self.values.values() if isinstance(value, MediaFile))
+        return size + sum(len(file.data or b"") for file in self.media_files())
+
+    def media_files(self) -> list[MediaFile]:
+        own = [value for value in self.values.values() if isinstance(value, MediaFile)]
+        return own + pictures_in(self.messages or [])

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import yaml
 from pydantic import ValidationError
 
+from hftrain.adapting import fit_to_model
 from hftrain.config.compose import compose_config, overridden_keys
 from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.data import Columns, DataConfig
@@ -175,6 +176,11 @@ def _named_columns(data: DataConfig) -> Columns:
 
 def config_without_run(name: str, overrides: Sequence[str]) -> Config:
     """For a Hub model or a lone folder: the defaults of the method that suits it, unless `overrides` choose one."""
+    fit_to_model(config := _with_suitable_method(name, overrides))
+    return config
+
+
+def _with_suitable_method(name: str, overrides: Sequence[str]) -> Config:
     from hftrain.models.load import loading
 
     def composed(*words: str) -> Config:
@@ -212,7 +218,7 @@ def _suitable_method(name: str, revision: str | None, classes: list[str]) -> str
     methods = {choice: method_file(choice).get("method") or {} for choice in choices("method")}
     trained = _exported_config(name, revision).get("method", {})
     # Without its run, a language model that has read the usual rows is scored and prompted as the default method's.
-    is_plain = trained.get("model") == "causal_lm" and not isinstance(trained.get("columns"), dict)
+    is_plain = trained.get("model") in ("causal_lm", "vision_language") and not isinstance(trained.get("columns"), dict)
     if str(trained.get("name")) in methods and not is_plain:
         return trained["name"]
     if "." in str(trained.get("model")) or isinstance(trained.get("columns"), dict):

@@ -1,12 +1,11 @@
 """What comes before the libraries are imported, which takes seconds."""
 
 from hftrain import shortcuts
+from hftrain.adapting import check_rows_early
 from hftrain.config.credentials import refuse_removed_secrets
 from hftrain.config.schema import Config
 from hftrain.data.corrections import explaining_refusals
-from hftrain.data.sources import check_first_rows
 from hftrain.result import RunResult
-from hftrain.rows.purpose import purpose_of
 from hftrain.runs import disk
 from hftrain.runs.stop import stop_signals
 
@@ -16,7 +15,7 @@ def start(config: Config) -> RunResult:
     with stop_signals(), disk.explained():
         if not config.dataset:
             with explaining_refusals(config.output_dir):
-                check_first_rows(config.data, purpose_of(config.method))
+                check_rows_early(config)
         return import_and_run(config)
 
 

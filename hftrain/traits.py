@@ -40,6 +40,10 @@ class Traits:
     """Evaluation draws no random numbers, so the same weights and data always get the same scores."""
 
     @classmethod
+    def fit_config(cls, config: Config) -> None:
+        """Change the method's classes to suit the model, before any data is read."""
+
+    @classmethod
     def memory_use(cls, config: Config, args: Any) -> MemoryUse:
         return MemoryUse(head="lean" if cls.packs and not args.torch_compile else "plain")
 

@@ -26,6 +26,10 @@ _GPU_WORKERS = 4  # On a CPU, workers would only take cores from the model.
 _CPU_TOKENS = 2560  # One picture is hundreds of tokens, and each pass adds up every weight's gradient.
 
 
+def loader_workers(config: Config, args: Any) -> int:
+    return config.args.get("dataloader_num_workers", 0 if args.device.type == "cpu" else _GPU_WORKERS)
+
+
 @dataclass
 class OwnShare:
     """Decodes a rank's examples. The draws follow from the seed, the step and the example's place in the step."""
@@ -100,8 +104,7 @@ class MediaTrainer(StepTrainer):
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
-        usual = 0 if self.args.device.type == "cpu" else _GPU_WORKERS
-        if isinstance(loader, StepLoader) and (workers := self.run_config.args.get("dataloader_num_workers", usual)):
+        if isinstance(loader, StepLoader) and (workers := loader_workers(self.run_config, self.args)):
             return StepLoader(loader.plan, workers, self._own_share())
         return loader
 

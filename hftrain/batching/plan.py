@@ -23,12 +23,28 @@ class StepPlan:
         self.steps = size // batch_size if drop_last else -(-size // batch_size)
         self.epoch = 0
         self.skip_once = 0
+        self._subjects: np.ndarray | None = None
+        self._together = 1
+
+    def keep_together(self, subjects: np.ndarray, count: int) -> None:
+        """Shuffle in groups of up to `count` examples that have one subject. An empty subject is none."""
+        numbers = np.unique(subjects, return_inverse=True)[1]
+        self._subjects, self._together = np.where(subjects == "", -1 - np.arange(len(subjects)), numbers), count
 
     def __len__(self) -> int:
         return self.steps
 
     def order(self) -> np.ndarray:
-        return epoch_order(self.dataset, self.epoch, self.seed, self.shuffle)
+        order = epoch_order(self.dataset, self.epoch, self.seed, self.shuffle)
+        if self._subjects is None or not self.shuffle:
+            return order
+        by_subject = np.argsort(subjects := self._subjects[order], kind="stable")
+        places = np.arange(len(order))
+        in_group = (places - np.searchsorted(subjects[by_subject], subjects[by_subject])) % self._together
+        if not in_group.any():
+            return order
+        turns = np.random.default_rng([self.seed, self.epoch, 1]).permutation(len(order))[places - in_group]
+        return order[by_subject[np.argsort(turns, kind="stable")]]
 
     def __iter__(self) -> Iterator[list[int]]:
         order = self.order()

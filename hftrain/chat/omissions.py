@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from hftrain.chat.template import REMEDY, Tools
-from hftrain.records import BadRow, Message, ToolCall
+from hftrain.records import BadRow, Message, ToolCall, parts_of
 from hftrain.rows.tools import function_of
 
 _THINK_TAG = re.compile(r"</?think>")
@@ -40,7 +40,8 @@ def check_context(text: str, messages: list[Message], tools: Tools) -> set[str]:
     """Returns the details that are missing, as keys of `reasons.REASONS`."""
     rendering, missing = Rendering(text), set()
     for turn in messages:
-        if turn["role"] != "assistant" and not rendering.has(turn["content"]):
+        texts = [part["text"] for part in parts_of(turn) if part["type"] == "text"]
+        if turn["role"] != "assistant" and not all(map(rendering.has, texts)):
             raise BadRow(f"the chat template leaves out a {turn['role']} message. {REMEDY}")
         if turn["role"] == "assistant" and not turn.get("weight", 1):
             thought, _, said = turn["content"].rpartition("</think>")

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from hftrain.chat.escaping import Escaper
 from hftrain.chat.masks import ChatMasker
 from hftrain.chat.tokens import SpanTokenizer, decode, own_prefix
-from hftrain.records import BadRow, Message, Record, for_template
+from hftrain.records import BadRow, Message, Record, for_template, pictures_in
 
 
 @dataclass
@@ -32,12 +32,16 @@ class Prompts:
     """None without a chat template: a prompt is then text for the model to continue."""
     escape: Escaper
     system: str | None = None
+    processor: Any = None
+    """For a vision-language model: what turns the pictures of a prompt into the model's inputs."""
     shows_special_tokens: ClassVar[bool] = True
     """In a reply."""
 
     def encode(self, messages: list[Message], record: Record | None = None) -> list[int]:
         """`record` gives the tools and the template's options."""
         if self.masker is None:
+            if pictures_in(messages):
+                raise BadRow("it has a picture, but the model has no chat template. Set model.chat_template.")
             return self.continuing("".join(for_template(turn)["content"] for turn in messages))
         record = record or Record()
         return self.tokenize.plain([self.masker.of(record).prompt(messages, record.tools)])[0]

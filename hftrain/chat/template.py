@@ -8,7 +8,7 @@ from typing import Any
 
 from hftrain.chat.tokens import any_of, shared_length
 from hftrain.errors import UserError
-from hftrain.records import BadRow, Message, ToolCall, for_template
+from hftrain.records import BadRow, Message, ToolCall, for_template, parts_of, pictures_in
 
 REMEDY = "Give a template that supports it with model.chat_template."
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
@@ -103,7 +103,10 @@ class ChatTemplate:
         if not self._takes_system and [turn["role"] for turn in messages[:2]] == ["system", "user"]:
             self.counts["system_in_user_turn"] += 1
             content = "\n\n".join(filter(None, [for_template(turn)["content"] for turn in messages[:2]]))
-            messages = [messages[1] | {"content": content}, *messages[2:]]
+            joined = messages[1] | {"content": content}
+            if pictures_in(messages[:2]):
+                joined["parts"] = [*parts_of(messages[0]), {"type": "text", "text": "\n\n"}, *parts_of(messages[1])]
+            messages = [joined, *messages[2:]]
         if not self.reasoning_sample and any("reasoning_content" in turn for turn in messages):
             self.counts["reasoning_in_answer"] += 1
             messages = [turn.copy() for turn in messages]
@@ -134,9 +137,13 @@ class ChatTemplate:
         return matches[-1] if matches and text.endswith(matches[-1]) else None
 
     def _in_own_format(self, message: Message) -> dict[str, Any]:
-        """With the template's own key for reasoning, and with content parts if it takes no string."""
+        """With the template's own key for reasoning, and with content parts if it has pictures or takes no string."""
         keys = for_template(message).items()
-        turn = {self._reasoning_key if key == "reasoning_content" else key: value for key, value in keys}
+        turn: dict[str, Any] = {
+            self._reasoning_key if key == "reasoning_content" else key: value for key, value in keys
+        }
+        if parts := turn.pop("parts", None):
+            return turn | {"content": [part if part["type"] == "text" else {"type": "image"} for part in parts]}
         return turn | {"content": [{"type": "text", "text": turn["content"]}]} if self._takes_parts else turn
 
     def _shows(self, messages: list[Message]) -> bool:

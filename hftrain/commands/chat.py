@@ -8,8 +8,10 @@ from pathlib import Path
 from hftrain.commands import command_parser
 from hftrain.console import log
 from hftrain.errors import UserError
+from hftrain.media.stored import examine
 from hftrain.prediction.inputs import input_sources, use_trained_system_prompt
-from hftrain.records import Record
+from hftrain.records import BadRow, MediaFile, Record
+from hftrain.rows.media_cells import media_in
 from hftrain.rows.unused import Unused
 from hftrain.saved import SavedModel
 
@@ -17,6 +19,7 @@ EXAMPLES = """\
 examples:
   hftrain chat runs/a
   hftrain chat runs/a --base 'data.system=Answer in French.'
+  hftrain chat runs/a --image photo.jpg
   hftrain chat runs/a --input questions.csv --output answers.jsonl"""
 
 
@@ -29,6 +32,9 @@ def main(argv: Sequence[str]) -> None:
         "overrides", nargs="*", metavar="KEY=VALUE", help="such as data.system= or data.columns.prompt="
     )
     parser.add_argument("--base", action="store_true", help="also show what the base model replies")
+    parser.add_argument(
+        "--image", action="append", default=[], metavar="FILE", help="a picture to ask about; may be repeated"
+    )
     parser.add_argument("-i", "--input", metavar="FILE", help="answer these prompts; any format that data.train takes")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="a new JSONL file for them; default: stdout")
     parser.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest token")
@@ -41,6 +47,10 @@ def main(argv: Sequence[str]) -> None:
     if arguments.output and arguments.output.is_file() and arguments.output.stat().st_size:
         raise UserError(f"{arguments.output} exists. Delete it, or choose another --output.")
 
+    if arguments.image and arguments.input:
+        raise UserError("--image is for typed messages. With --input, give each row its picture, in a column 'image'.")
+    pictures = list(map(_picture, arguments.image))
+
     with contextlib.ExitStack() as stack:
         out = sys.stdout
         stack.enter_context(contextlib.redirect_stdout(sys.stderr))  # Libraries print there.
@@ -50,6 +60,8 @@ def main(argv: Sequence[str]) -> None:
             raise UserError(
                 f"{arguments.run} does not generate text. Try: hftrain predict {arguments.run} --input FILE"
             )
+        if pictures and not saved.kind.sees_pictures:
+            raise UserError(f"{arguments.run} takes only text. Remove --image.")
         if arguments.base and not saved.base:
             raise UserError(f"{arguments.run} does not say which model it was trained from. Remove --base.")
         saved.base = saved.base if arguments.base else None
@@ -68,10 +80,22 @@ def main(argv: Sequence[str]) -> None:
         if records is None:
             if config.data.system:
                 log.info("System prompt: %.200s%s", config.data.system, "…" * (len(config.data.system) > 200))
-            chat.converse(out)
+            chat.converse(out, pictures)
         else:
             chat.answer_all(records, out)
             log.info("Answered %d prompts%s.", len(records), f" in {arguments.output}" if arguments.output else "")
+
+
+def _picture(path: str) -> MediaFile:
+    from hftrain.media.pictures import decode_picture
+
+    if not (found := Path(path).expanduser()).is_file():
+        raise UserError(f"--image: there is no file {path}.")
+    try:
+        examine(file := media_in(found.name, "image", "--image", lambda _: found), "image", decode_picture)
+    except BadRow as cause:
+        raise UserError(f"--image: {str(cause).replace('its picture ', '', 1)}") from None
+    return file
 
 
 def _read_input(path: str, saved: SavedModel) -> list[Record]:

@@ -53,17 +53,16 @@ def main(argv: Sequence[str]) -> None:
 
 def _check_before_queueing(config: Config) -> None:
     """Whatever can be checked without the node's hardware, so that a typo costs no wait in the queue."""
+    from hftrain.adapting import check_rows_early
     from hftrain.config.targets import locate
-    from hftrain.data.sources import check_first_rows
     from hftrain.hooks import resolve_hooks
     from hftrain.models.kinds import kind_of
     from hftrain.models.source import resolve_model
-    from hftrain.rows.purpose import purpose_of
 
     if config.model.name:
         resolve_model(config.model.name)
     if not config.dataset:
-        check_first_rows(config.data, purpose_of(config.method))
+        check_rows_early(config.model_copy(deep=True))
     resolve_hooks(config.hooks, config.save_final_model and kind_of(config.method.model).continues_text)
     for name, entry in config.callbacks.items():
         locate(entry.target, f"callbacks.{name}._target_")

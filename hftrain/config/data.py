@@ -25,6 +25,8 @@ class Columns(Section):
     """The answer."""
     reasoning: str | None = None
     """The reasoning that comes before the answer."""
+    image: str | None = None
+    """A picture; for a vision-language model, also a list of them."""
     tools: str | None = None
     """The schemas of the tools that the model may call."""
     text: str | None = None

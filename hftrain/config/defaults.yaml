@@ -208,3 +208,13 @@
     base:
       model: {template_tokens: chat}
       data: {literal: false, ignore: [], classes: as_written, decimal: null}
+
+- base:
+    model: {vision_tuning: frozen, processor_config: {}}
+    data:
+      columns: {image: null}
+  earlier:
+    base:
+      model: {vision_tuning: text_only, processor_config: {}}
+      data:
+        columns: {image: null}

@@ -48,7 +48,8 @@ class MethodConfig(Section):
 
     @property
     def takes_media(self) -> bool:
-        return isinstance(self.columns, dict) and any(each.type in ("image", "audio") for each in self.columns.values())
+        types = [column.type for column in self.columns.values()] if isinstance(self.columns, dict) else []
+        return self.model == "vision_language" or "image" in types or "audio" in types
 
 
 class ModelConfig(OpenSection):
@@ -70,6 +71,10 @@ class ModelConfig(OpenSection):
     """Run the code in the model's repository."""
     config: dict[str, Any] = {}
     """Changes to the model's own config, such as `model.config.attention_dropout=0.1`."""
+    vision_tuning: Literal["frozen", "trained", "text_only"] = "frozen"
+    """Whether `sft` trains a vision-language model's tower. `text_only` takes it for a causal model."""
+    processor_config: dict[str, Any] = {}
+    """Changes to that model's image processor, such as `model.processor_config.do_image_splitting=false`."""
     target: str | None = Field(default=None, alias="_target_")
     """A function or class that returns the `nn.Module` to train. Other keys of `model` are its arguments."""
 

@@ -120,6 +120,14 @@ class Encoder:
         trained = [decode(self.tokenizer, ids) for sequence in sequences for keep, ids in runs(*sequence) if keep]
         return example | {"text": text, "trained": trained}
 
+    def readable(self, example: Example) -> Example:
+        """The example as people are shown it, without the hundreds of tokens that stand for a picture."""
+        return example
+
+    def preview(self, example: Example) -> str | None:
+        """Its picture or sound as a small data URL, for pages."""
+        return None
+
     # What a method overrides to predict.
 
     def inputs(self, record: Record) -> list[Example]:

@@ -1,28 +1,21 @@
 """Examples that name a picture or a sound, which is decoded only when a pass needs it."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 
 from hftrain.chat.tokens import Tokens
 from hftrain.data.encoder import Encoder
-from hftrain.errors import UserError
-from hftrain.media.names import IN_WORDS, Medium
-from hftrain.records import BadRow, Example, MediaFile
+from hftrain.media import stored
+from hftrain.media.names import Medium
+from hftrain.records import Example, MediaFile
 
-MEDIA_COLUMNS = {
-    "file": pa.string(),
-    "path": pa.string(),
-    "data": pa.large_binary(),
-    "content": pa.string(),
-    "positions": pa.int32(),
-}
-"""Its name; where it is, or else its bytes; their digest; and what it costs in a pass, in tokens."""
-Found = TypeVar("Found")
+FILE_COLUMNS = {"file": pa.string(), "path": pa.string(), "data": pa.large_binary(), "content": pa.string()}
+"""Its name; where it is, or else its bytes; and their digest."""
+MEDIA_COLUMNS = FILE_COLUMNS | {"positions": pa.int32()}
+"""With what it costs in a pass, in tokens."""
 
 
 class MediaEncoder(Encoder):
@@ -35,7 +28,6 @@ class MediaEncoder(Encoder):
         raise NotImplementedError
 
     def preview(self, example: Example) -> str:
-        """A small data URL, for pages."""
         raise NotImplementedError
 
     # What a method calls.
@@ -44,26 +36,12 @@ class MediaEncoder(Encoder):
     def processor(self) -> Any:
         return self.media_processor
 
-    def examine(self, file: MediaFile, read: Callable[[bytes], Found]) -> tuple[Example, Found]:
+    def examine(self, file: MediaFile, read: Callable[[bytes], stored.Found]) -> tuple[Example, stored.Found]:
         """The file's columns but for `positions`, and what `read` finds in its bytes."""
-        try:
-            data = Path(file.path).read_bytes() if file.path else file.data or b""
-            found = read(data)
-        except (BadRow, OSError) as cause:
-            words = f"cannot be read: {cause.strerror}." if isinstance(cause, OSError) else cause
-            raise BadRow(" ".join(filter(None, ["its", IN_WORDS[self.medium], file.name, str(words)]))) from None
-        return {"file": file.name, "path": file.path, "data": file.data, "content": _digest(data)}, found
+        return stored.examine(file, self.medium, read)
 
     def bytes_of(self, example: Example) -> bytes:
-        if not example["path"]:
-            return example["data"]
-        try:
-            data = Path(example["path"]).read_bytes()
-        except OSError as error:
-            raise UserError(f"Cannot read {example['path']} any more: {error.strerror}. Put it back.") from None
-        if _digest(data) != example["content"]:
-            raise UserError(f"{example['path']} has changed since the start. Put the earlier file back.")
-        return data
+        return stored.bytes_of(example)
 
     def loaded(self, examples: Sequence[Example]) -> list[dict[str, np.ndarray]]:
         """In training they have been loaded already, perhaps by a worker."""
@@ -78,12 +56,8 @@ class MediaEncoder(Encoder):
         return example["positions"]
 
     def example_identity(self, example: Example) -> Example:
-        return {key: value for key, value in example.items() if key not in ("file", "path", "data")}
+        return stored.without_place(example)
 
     def describe(self, example: Example) -> dict[str, Any]:
         shown = {key: value for key, value in example.items() if key not in MEDIA_COLUMNS}
         return {self.medium: example["path"] or example["file"] or "(in its row)"} | shown
-
-
-def _digest(data: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest(data)

@@ -19,7 +19,7 @@ from hftrain.readers.files import DOCUMENT_SUFFIXES, read_file, suffix
 from hftrain.readers.json_rows import Bookmark
 from hftrain.readers.nested_rows import one_question_a_row
 from hftrain.readers.remote import hub_download, public_url
-from hftrain.records import BadRow, MediaFile, Record, Row, RowError
+from hftrain.records import BadRow, Record, Row, RowError
 from hftrain.rows.cells import plain_name
 from hftrain.rows.columns import ALIASES, ID
 from hftrain.rows.file_options import file_options
@@ -116,7 +116,11 @@ class Source:
                 try:
                     record: Record | RowError = shaper.record(*row, is_document, in_table)
                 except BadRow as cause:
-                    hint = medium and layout_hint(cause, medium, self.label, is_media=file.folder is not None)
+                    hint = (
+                        medium
+                        and self.purpose.own_columns
+                        and layout_hint(cause, medium, self.label, is_media=file.folder is not None)
+                    )
                     record = RowError(row[0], BadRow(f"{cause}{hint}") if hint else cause, row[1])
                 if number < _ROWS_SEARCHED_FOR_TAGS and not (options.reads_tags or options.names.configured):
                     self._refuse_tagged(*row, record)
@@ -188,8 +192,8 @@ class Source:
             return ""
         stamp = hashlib.sha256()
         for _, _, record in self.read():
-            for file in record.values.values() if isinstance(record, Record) else ():
-                if isinstance(file, MediaFile) and file.path:
+            for file in record.media_files() if isinstance(record, Record) else ():
+                if file.path:
                     status = os.stat(file.path)
                     stamp.update(repr((file.path, status.st_size, status.st_mtime_ns, status.st_ctime_ns)).encode())
         return stamp.hexdigest()

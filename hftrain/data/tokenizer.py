@@ -13,7 +13,8 @@ from hftrain.config.targets import bind
 from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.models.kinds import ModelKind
-from hftrain.models.source import adapter_base, model_file, resolve_model
+from hftrain.models.source import adapter_base, model_file, model_json, resolve_model
+from hftrain.models.vision_language import processor_source
 
 # For base models: ordinary words, and the EOS that the model already knows.
 DEFAULT_TEMPLATE = """\
@@ -42,7 +43,8 @@ class LoadedTokenizer:
 def load_for_kind(kind: ModelKind, model: ModelConfig, own: Target | None, to_train: bool) -> LoadedTokenizer:
     """The tokenizer, or else the processor and any tokenizer in it."""
     if not kind.processor_class:
-        loaded = load_tokenizer(model, own, to_train and kind.continues_text, kind.reads_source)
+        template = _processors_template(model) if kind.sees_pictures else None
+        loaded = load_tokenizer(model, own, to_train and kind.continues_text, kind.reads_source, template)
         return replace(loaded, source=model)
     if own or not model.name or model.new_tokens or model.chat_template:
         raise UserError(
@@ -51,6 +53,12 @@ def load_for_kind(kind: ModelKind, model: ModelConfig, own: Target | None, to_tr
         )
     processor = _processor(kind.processor_class, model)
     return LoadedTokenizer(getattr(processor, "tokenizer", None), [], False, processor, model)
+
+
+def _processors_template(model: ModelConfig) -> str | None:
+    """Older models keep it in a file that only the processor reads, and the tokenizer may have another, or none."""
+    name, revision = processor_source(model)
+    return model_json(name, "chat_template.json", revision).get("chat_template")
 
 
 def _processor(auto_class: str, model: ModelConfig) -> Any:
@@ -70,7 +78,11 @@ def _processor(auto_class: str, model: ModelConfig) -> Any:
 
 
 def load_tokenizer(
-    model: ModelConfig, own: Target | None = None, needs_template: bool = False, plain_tokens: bool = False
+    model: ModelConfig,
+    own: Target | None = None,
+    needs_template: bool = False,
+    plain_tokens: bool = False,
+    template: str | None = None,
 ) -> LoadedTokenizer:
     """`own` is `tokenizer._target_`. With `needs_template`, a tokenizer without a chat template gets a plain one.
 
@@ -83,6 +95,8 @@ def load_tokenizer(
     else:
         raise UserError("Text data needs a tokenizer. Set model.name or tokenizer._target_.")
 
+    if template:
+        tokenizer.chat_template = template
     new_tokens = (_add_plain if plain_tokens else _add)(tokenizer, model.new_tokens)
     if model.chat_template:
         new_tokens += _replace_template(

@@ -71,6 +71,27 @@ def sparing_sharded_sinusoids() -> Iterator[None]:
         modeling_whisper.sinusoids = own
 
 
+@contextmanager
+def accepting_no_video() -> Iterator[None]:
+    """Qwen2-VL's processor, like many, insists on one for video, which needs torchvision. Pictures need neither."""
+    from transformers import ProcessorMixin
+
+    own = ProcessorMixin.check_argument_for_proper_class
+    checked: Any = ProcessorMixin
+    checked.check_argument_for_proper_class = lambda self, name, part: "video" in name or own(self, name, part)
+    try:
+        yield
+    finally:
+        checked.check_argument_for_proper_class = own
+
+
+def processor_without_video(name: str, **options: Any) -> Any:
+    from transformers import AutoProcessor
+
+    with accepting_no_video():
+        return AutoProcessor.from_pretrained(name, video_processor={}, **options)
+
+
 def keep_head_gathered(model: Any) -> None:
     """TRL reads the head's weight outside the head's own call, so ZeRO-3 would not have it whole in backward."""
     head = model.get_output_embeddings()

@@ -25,7 +25,7 @@ from hftrain.errors import UserError
 from hftrain.evaluation import scores
 from hftrain.generation.sampling import Reply, generate
 from hftrain.models.kinds import kind_of
-from hftrain.records import Record
+from hftrain.records import Example, Record
 from hftrain.rows.purpose import purpose_of
 
 _UNKNOWN_REPLY_TOKENS = 256
@@ -68,6 +68,7 @@ class ReplyMetrics:
         `length` is the default limit of a reply, unless the references set it.
         """
         self.settings, self.prompts, self.trained_stops = settings, encoder.prompter, stops
+        self.encoder = encoder
         self.functions = {
             name: UserFunction.of(each, f"evaluation.functions.{name}") for name, each in settings.functions.items()
         }
@@ -121,6 +122,7 @@ class ReplyMetrics:
                     sharded=args.world_size > 1 and (engine_name() == "fsdp" or is_deepspeed_zero3_enabled()),
                     on_batch=on_batch,
                     start=self.prompts.start_ids(model),
+                    processor=self.prompts.processor,
                 )
         finally:
             for module, training in modes:
@@ -142,6 +144,7 @@ class ReplyMetrics:
                 "reply": self.prompts.decode(replies[index].ids),
                 "base_reply": self.prompts.decode(base_replies[index].ids) if base_replies else None,
             }
+            | preview_of(self.encoder, {"pictures": getattr(self.questions[index].ids, "pictures", [])})
             for index in (number * len(replies) // count for number in range(count))
         ]
 
@@ -168,6 +171,10 @@ class ReplyMetrics:
                 log.warning("evaluation.functions.%s returned None for every reply.", name)
             results[name] = fmean(counted) if counted else float("nan")
         return {f"eval_{name}": float(value) for name, value in results.items()}
+
+
+def preview_of(encoder: Encoder, example: Example) -> dict[str, str]:
+    return {"preview": url} if (url := encoder.preview(example)) else {}
 
 
 def _by_prompt(records: Iterable[Record]) -> list[list[Record]]:

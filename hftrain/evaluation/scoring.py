@@ -22,7 +22,7 @@ from hftrain.data.prepare import load_data
 from hftrain.data.prepared import PreparedData
 from hftrain.devices.arguments import evaluation_arguments
 from hftrain.errors import UserError
-from hftrain.evaluation.reply_metrics import ReplyMetrics
+from hftrain.evaluation.reply_metrics import ReplyMetrics, preview_of
 from hftrain.generation.sampling import Reply
 from hftrain.models.load import grow_embeddings, load_saved, use_padding_token
 from hftrain.models.quantised import is_prequantised
@@ -162,7 +162,7 @@ def _shown(dataset: Any, index: int, encoder: Encoder, guessed: dict[str, str]) 
         example = dataset[index]
         texts = {"prompt": example["file"], "reference": encoder.describe(example)["label"]}
         return texts | {"reply": guessed[example["content"]], "preview": encoder.preview(example)}
-    decode, example = encoder.tokenizer.decode, dataset[index]
+    decode, example = encoder.tokenizer.decode, encoder.readable(dataset[index])
     sequences = encoder.sequences(example)
     described = encoder.describe(example)
     if are_entities(entities := described.get("entities")):
@@ -173,7 +173,10 @@ def _shown(dataset: Any, index: int, encoder: Encoder, guessed: dict[str, str]) 
     ids, labels = sequences[0]
     start = next((at for at, label in enumerate(labels) if label != IGNORE), 0)
     prompt = decode(ids[:start])
-    others = [decode(encoder.sequences(dataset[at])[0][0]) for at in range(0, len(dataset), len(dataset) // 8 + 1)]
+    spread = (encoder.readable(dataset[at]) for at in range(0, len(dataset), len(dataset) // 8 + 1))
+    others = [decode(encoder.sequences(other)[0][0]) for other in spread]
     shared = os.path.commonprefix([prompt, *others]).rfind("\n") + 1 if len(dataset) > 1 else 0  # noqa: RUF071
     shared = shared if prompt[shared:] else 0
-    return {"prompt": "…" * bool(shared) + prompt[shared:], "reference": decode(ids[start:])}
+    return {"prompt": "…" * bool(shared) + prompt[shared:], "reference": decode(ids[start:])} | preview_of(
+        encoder, example
+    )

@@ -16,10 +16,12 @@ from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicS
 from hftrain.console import log
 from hftrain.generation.from_source import SourceRunner
 from hftrain.generation.prefix import after_prefix
+from hftrain.generation.with_pictures import PicturePrompt, first_inputs, grid_positions
 
 _SHORTEST_PREFIX = 16
 _TOKENS_PER_ROW = 256  # Batches of prompts longer than this have fewer rows, so that memory stays bounded.
 _ANY_CONTEXT = 2**62
+_NOTHING, _TEXT, _PICTURES = range(3)  # What a rank is about to give the model.
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")  # Models with their own code keep the older names.
 
 
@@ -43,13 +45,15 @@ def generate(
     on_token: Callable[[int], None] | None = None,
     on_batch: Callable[[int], None] | None = None,
     start: Sequence[int] = (),
+    processor: Any = None,
 ) -> list[Reply]:
     """A reply to each prompt, from a model in eval mode; greedy at temperature 0. No global random state is used.
 
     With `sharded` weights (ZeRO-3, FSDP) every rank must call this, each with its own prompts or with none.
     `on_batch` is told how many prompts have just been answered. An encoder-decoder's replies follow `start`.
+    `processor` makes the inputs for prompts that have pictures.
     """
-    runner: Any = SourceRunner(model, sharded, start) if start else _Runner(model, sharded)
+    runner: Any = SourceRunner(model, sharded, start) if start else _Runner(model, sharded, processor)
     random = torch.Generator(runner.device).manual_seed(seed)
     replies = [Reply() for _ in prompts]
     room = [runner.room(prompt, max_new_tokens) for prompt in prompts]
@@ -57,7 +61,7 @@ def generate(
         log.warning("%d prompt(s) fill the model's context of %d tokens, and get no reply.", too_long, runner.context)
 
     def answer(rows: list[int], shared: int) -> None:
-        batch = runner.batch([prompts[row][shared:] for row in rows], shared)
+        batch = runner.batch([prompts[row][shared:] if shared else prompts[row] for row in rows], shared)
         while True:
             tokens = _choose(batch.next_logits(), temperature, random)
             for row, token in zip(rows, tokens.tolist(), strict=True):
@@ -73,8 +77,10 @@ def generate(
             rows = [rows[at] for at in live]
 
     with torch.no_grad():
-        for family in _families(prompts, [row for row, tokens in enumerate(room) if tokens > 0], batch_size):
-            prefix = _common_prefix([prompts[row] for row in family])
+        asked = [row for row, tokens in enumerate(room) if tokens > 0]
+        shown = [row for row in asked if isinstance(prompts[row], PicturePrompt)]
+        for family in [*_families(prompts, sorted({*asked} - {*shown}), batch_size), *filter(None, [shown])]:
+            prefix = [] if family is shown else _common_prefix([prompts[row] for row in family])
             if prefix and not runner.can_share(max(len(prompts[row]) + room[row] for row in family)):
                 prefix = []
             with after_prefix(model, runner.cache_of(prefix)) if prefix else nullcontext():
@@ -124,8 +130,8 @@ def _batches(lengths: dict[int, int], size: int, can_pad: bool) -> Iterator[list
 class _Runner:
     """One model: what it supports, and its forward passes, kept in step over the ranks if it is sharded."""
 
-    def __init__(self, model: Any, sharded: bool) -> None:
-        self.model, self.sharded = model, sharded
+    def __init__(self, model: Any, sharded: bool, processor: Any) -> None:
+        self.model, self.sharded, self.processor = model, sharded, processor
         plain = model.get_base_model() if hasattr(model, "get_base_model") else model
         config = plain.config.get_text_config()
         self.device = plain.get_input_embeddings().weight.device
@@ -142,7 +148,9 @@ class _Runner:
 
     def __call__(self, input_ids: Tensor, cache: Any = None, **inputs: Tensor) -> tuple[Tensor, Any]:
         """The logits of each row's last position, and the cache, if the model keeps one of the usual kind."""
-        self._any_rank_works(True)
+        need = _PICTURES if any(name.startswith("pixel") or "patches" in name for name in inputs) else _TEXT
+        while self._greatest_need(need) > need:
+            self._idle_pass(_PICTURES)
         return self._forward(input_ids, cache, **inputs)
 
     def _forward(self, input_ids: Tensor, cache: Any = None, **inputs: Tensor) -> tuple[Tensor, Any]:
@@ -188,15 +196,22 @@ class _Runner:
 
     def wait_for_other_ranks(self) -> None:
         """A sharded pass needs every rank's part of the weights."""
-        while self._any_rank_works(False):
+        while need := self._greatest_need(_NOTHING):
+            self._idle_pass(need)
+
+    def _idle_pass(self, need: int) -> None:
+        if need == _PICTURES:
+            batch = _Batch(self, [PicturePrompt(*self.processor.dummy)], 0)
+            self._forward(batch.ids, **batch.next_inputs())
+        else:
             self._forward(torch.zeros((1, 1), dtype=torch.long, device=self.device))
 
-    def _any_rank_works(self, working: bool) -> bool:
+    def _greatest_need(self, own: int) -> int:
         if not self.sharded:
-            return working
-        count = torch.tensor(float(working), device=self.device)
-        dist.all_reduce(count)
-        return bool(count)
+            return own
+        need = torch.tensor(float(own), device=self.device)
+        dist.all_reduce(need, dist.ReduceOp.MAX)
+        return int(need)
 
 
 class _Batch:
@@ -208,19 +223,34 @@ class _Batch:
         self.ids = torch.tensor([[0] * (width - len(ids)) + list(ids) for ids in prompts], device=runner.device)
         self.mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=runner.device)
         self.cache: Any = None
+        self.shown = [prompt for prompt in prompts if isinstance(prompt, PicturePrompt)]
+        self.lag: Tensor | int = 0
+        """How far each row's next position is behind its length. On a grid, a picture takes fewer than its tokens."""
 
     def next_logits(self) -> Tensor:
         new = slice(None) if self.cache is None else slice(-1, None)
+        logits, self.cache = self.runner(self.ids[:, new], self.cache, **self.next_inputs())
+        return logits
+
+    def next_inputs(self) -> dict[str, Any]:
+        new = slice(None) if self.cache is None else slice(-1, None)
         inputs = {"attention_mask": self.mask} if self.runner.can_pad else {}
         if "position_ids" in self.runner.parameters:
-            inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, new] + self.offset
-        logits, self.cache = self.runner(self.ids[:, new], self.cache, **inputs)
-        return logits
+            inputs["position_ids"] = (self.mask.cumsum(1) - 1).clamp(min=0)[:, new] + self.offset - self.lag
+        if self.shown and self.cache is None:
+            pictures = first_inputs(self.runner.model, self.runner.processor, self.shown, self.mask)
+            if (positions := grid_positions(self.runner.model, self.ids, self.mask, pictures)) is not None:
+                inputs["position_ids"] = positions
+                self.lag = (self.mask.sum(1) - 1 - positions.amax((0, 2)))[:, None]
+            inputs |= pictures
+        return inputs
 
     def extend(self, tokens: Tensor, live: list[int]) -> None:
         """Add a token to each row, and keep only the live ones."""
         kept = torch.tensor(live, device=tokens.device)
         if self.cache is not None and len(live) < len(tokens):
             self.cache.reorder_cache(kept)
+        if torch.is_tensor(self.lag):
+            self.lag = self.lag[kept]
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)[kept]
         self.mask = torch.cat([self.mask, torch.ones_like(tokens)[:, None]], dim=1)[kept]

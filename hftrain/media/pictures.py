@@ -19,7 +19,7 @@ MAX_PIXELS = 64_000_000
 MAX_ASPECT = 100  # Processors scale the short side, which would make a thin strip enormous.
 _FORMATS = ("JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "PPM")
 _LEAST_AREA, _MOST_STRETCH = 0.35, 4 / 3
-_THUMBNAIL = (192, 192)
+_THUMBNAIL, _GAP = (192, 192), 6
 
 
 def decode_picture(data: bytes, at_least: tuple[int, int] | None = None) -> Image.Image:
@@ -66,10 +66,20 @@ def random_crop(picture: Image.Image, rng: np.random.Generator, may_flip: bool) 
     return ImageOps.mirror(crop) if may_flip and rng.random() < 0.5 else crop
 
 
-def thumbnail_url(data: bytes) -> str:
-    """It has none of the original's metadata, such as where a photograph was taken."""
-    picture, file = decode_picture(data, _THUMBNAIL), io.BytesIO()
-    picture.thumbnail(_THUMBNAIL)
-    picture.info.clear()
-    picture.save(file, "JPEG", quality=85)
+def sample_picture() -> bytes:
+    """A PNG of noise. It is a strip, because processors that cut a picture into tiles make the fewest of one."""
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (56, 224, 3), np.uint8)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def thumbnail_url(*files: bytes) -> str:
+    """The pictures side by side, with none of their metadata, such as where a photograph was taken."""
+    pictures = [decode_picture(data, _THUMBNAIL) for data in files]
+    for picture in pictures:
+        picture.thumbnail(_THUMBNAIL)
+    edges = np.cumsum([0, *(picture.width + _GAP for picture in pictures)]).tolist()
+    sheet = Image.new("RGB", (edges[-1] - _GAP, max(picture.height for picture in pictures)), "white")
+    for picture, left in zip(pictures, edges, strict=False):
+        sheet.paste(picture, (left, 0))
+    sheet.save(file := io.BytesIO(), "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -13,9 +13,13 @@ from torch import Tensor, nn
 from hftrain.batching.trainer import StepTrainer
 from hftrain.chat.escaping import Escaper
 from hftrain.chat.tokens import Marked, Tokens, own_prefix
+from hftrain.config.schema import Config
+from hftrain.config.targets import locate
 from hftrain.data.encoder import Encoder
 from hftrain.devices.engine import is_sharded
 from hftrain.errors import UserError
+from hftrain.models.load import load_model_config
+from hftrain.models.vision_language import sees_pictures
 from hftrain.packed.forward import Forward
 from hftrain.packed.layouts import FILLER, Batch, PackedRow, count_targets, pack_row, pad_batch, to_items
 from hftrain.packed.packing import pack, padded_groups, split_by_rank
@@ -45,7 +49,7 @@ class SftEncoder(Encoder):
             except BadRow as cause:
                 marked.append(cause)
         chats = iter(self.tokenize([text for texts in marked if isinstance(texts, list) for text in texts]))
-        documents = iter(self._documents([r for r, texts in zip(records, marked, strict=True) if texts is None]))
+        documents = iter(self.documents([r for r, texts in zip(records, marked, strict=True) if texts is None]))
 
         results: list[list[Example] | BadRow] = []
         for texts in marked:
@@ -53,7 +57,7 @@ class SftEncoder(Encoder):
                 results.append(texts)
             else:
                 sequences = [next(documents)] if texts is None else list(islice(chats, len(texts)))
-                results.append(self._examples(sequences, is_chat=texts is not None))
+                results.append(self.examples(sequences, is_chat=texts is not None))
         if any(isinstance(texts, list) for texts in marked):
             self.stop_token_ids.update(self.tokenizer.convert_tokens_to_ids(list(self.masker.stops)))
         return results
@@ -104,7 +108,7 @@ class SftEncoder(Encoder):
     def _escape(self) -> Escaper:
         return Escaper(self.tokenizer, self.escaping, self.counts)
 
-    def _documents(self, records: list[Record]) -> list[Tokens | BadRow]:
+    def documents(self, records: list[Record]) -> list[Tokens | BadRow]:
         if not records:
             return []
         start, eos = own_prefix(self.tokenizer), self.tokenizer.eos_token_id
@@ -130,15 +134,15 @@ class SftEncoder(Encoder):
     def _ends(self) -> tuple[str, str]:
         return self.tokenizer.bos_token if own_prefix(self.tokenizer) else "", self.tokenizer.eos_token or ""
 
-    def _examples(self, sequences: list[Tokens | BadRow], is_chat: bool) -> list[Example] | BadRow:
+    def examples(self, sequences: list[Tokens | BadRow], is_chat: bool) -> list[Example] | BadRow:
         examples = []
         for sequence in sequences:
             if isinstance(sequence, BadRow):
                 return sequence
             ids, labels = sequence
-            if not _teaches(labels):
+            if not teaches(labels):
                 self.counts["dropped_nothing_to_learn"] += 1
-            elif len(ids) <= self.max_length or not _teaches(labels[self.max_length - 1 :]):
+            elif len(ids) <= self.max_length or not teaches(labels[self.max_length - 1 :]):
                 examples.append({"input_ids": ids[: self.max_length], "labels": labels[: self.max_length]})
             else:
                 try:
@@ -150,7 +154,7 @@ class SftEncoder(Encoder):
     def _shorten(self, ids: list[int], labels: list[int], is_chat: bool) -> list[Example]:
         limit = self.max_length
         may_split = self.config.data.overflow == "split" or (not is_chat and IGNORE not in labels[1:])
-        outcome = self.apply_overflow(len(ids), 0 if _teaches(labels[:limit]) else limit, may_split)
+        outcome = self.apply_overflow(len(ids), 0 if teaches(labels[:limit]) else limit, may_split)
         if outcome == "drop":
             return []
         if outcome == "split":
@@ -162,13 +166,13 @@ class SftEncoder(Encoder):
                 }
                 for at in range(0, len(ids) - 1, limit - 1)
             ]
-            return [piece for piece in pieces if _teaches(piece["labels"])]
+            return [piece for piece in pieces if teaches(piece["labels"])]
         if labels[limit - 1] != IGNORE and labels[limit] != IGNORE:
             self.counts["lost_stop_token"] += 1
         return [{"input_ids": ids[:limit], "labels": labels[:limit]}]
 
 
-def _teaches(labels: list[int]) -> bool:
+def teaches(labels: list[int]) -> bool:
     """Whether any token is predicted. The first never is."""
     return labels[1:].count(IGNORE) < len(labels) - 1
 
@@ -181,6 +185,21 @@ class SftTrainer(StepTrainer):
         super().__init__(**kwargs)
         if self.args.label_smoothing_factor:
             raise UserError("args.label_smoothing_factor is not supported by method=sft. Remove it.")
+
+    @classmethod
+    def fit_config(cls, config: Config) -> None:
+        """A method that has classes or columns of its own keeps them, and takes the model for a causal one."""
+        method, model = config.method, config.model
+        is_plain = cls is SftTrainer and locate(method.encoder, "method.encoder") is SftEncoder
+        if not is_plain or (method.model, method.columns) != ("causal_lm", "chats"):
+            return
+        if (
+            model.name
+            and not (model.target or config.dataset or config.tokenizer)
+            and sees_pictures(model, load_model_config(model))
+        ):
+            method.model, method.encoder = "vision_language", "hftrain.methods.vision_sft.VisionEncoder"
+            config.trainer.target = "hftrain.methods.vision_sft.VisionTrainer"
 
     def prepare(self) -> None:
         super().prepare()

@@ -12,6 +12,8 @@ from hftrain.models.source import model_json
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from hftrain.config.schema import ModelConfig
+
 
 class ModelKind:
     """A subclass sets `auto_class`, and whatever else differs."""
@@ -34,6 +36,8 @@ class ModelKind:
     """The dotted path of the class that users load an export with, if it is not one of transformers or PEFT."""
     processor_class: ClassVar[str | None] = None
     """For a model that takes pictures or sound: the class of transformers that loads its processor."""
+    sees_pictures: ClassVar[bool] = False
+    """Its chats may have pictures."""
     used_as_pipeline: ClassVar[bool] = False
     """The card's `model` is the `pipeline` for its `pipeline_tag`."""
 
@@ -61,6 +65,10 @@ class ModelKind:
             name for name, part in model.named_children() if part is not model.base_model and [*part.parameters()]
         ]
         return pooler if self.peft_task == "SEQ_CLS" else pooler + others
+
+    def frozen_modules(self, model: Any, settings: "ModelConfig") -> list[str]:
+        """The parts that are neither trained nor given an adapter."""
+        return []
 
     def before_adapter(self, model: Any, adapter: str, revision: str | None) -> None:
         """Give a base model whatever else the adapter's folder holds that PEFT will not load."""
@@ -102,7 +110,7 @@ class ModelKind:
 class CausalLm(ModelKind):
     auto_class = "AutoModelForCausalLM"
     description = "a causal language model, such as SmolLM2, Llama or GPT-2"
-    peft_task = "CAUSAL_LM"
+    peft_task: ClassVar[str | None] = "CAUSAL_LM"
     pipeline_tag = "text-generation"
     generates = True
 
@@ -174,6 +182,7 @@ _SHORT_NAMES = {
     "embedder": "embedder.Embedder",
     "cross_encoder": "cross_encoder.CrossEncoder",
     "image_classification": "image_classifier.ImageClassifier",
+    "vision_language": "vision_language.VisionLanguage",
     "speech_recognition": "speech_recogniser.SpeechRecogniser",
 }
 _TEXT_INPUTS = 'inputs = tokenizer("Once upon a time", return_tensors="pt", return_token_type_ids=False)\n'

@@ -156,7 +156,7 @@ def _with_adapter(model: Any, kind: ModelKind, adapter: str, revision: str | Non
     import peft
 
     with loading(adapter):
-        if not kind.generates:
+        if not kind.generates or "vision_config" in _base_settings(adapter, revision):
             _check_layer_names(model, adapter, revision)
         kind.before_adapter(model, adapter, revision)
         if model_json(adapter, "tokenizer_config.json", revision):
@@ -168,8 +168,13 @@ def _with_adapter(model: Any, kind: ModelKind, adapter: str, revision: str | Non
         return peft.PeftModel.from_pretrained(model, adapter, revision=revision, is_trainable=trainable)
 
 
+def _base_settings(adapter: str, revision: str | None) -> dict[str, Any]:
+    base, base_revision, _ = weights_source(adapter, revision)
+    return model_json(base, "config.json", base_revision)
+
+
 def _check_layer_names(model: Any, adapter: str, revision: str | None) -> None:
-    """A model with a head names its layers otherwise than one without, and PEFT skips what it cannot place."""
+    """A model with a head or a vision tower names its layers otherwise than one without. PEFT skips unknown names."""
     from peft import load_peft_weights
 
     saved = [name for name in load_peft_weights(adapter, device="cpu", revision=revision) if ".lora_" in name]

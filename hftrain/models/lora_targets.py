@@ -46,6 +46,18 @@ def fit_targets(model: nn.Module, settings: Any) -> None:
     log.info("LoRA       has no effect on %s", _listed(model, chosen))  # They stay: saved adapters have them.
 
 
+def leave_out(settings: Any, modules: list[str]) -> None:
+    """Keep LoRA from all the layers in these modules, whatever its targets are."""
+    if not modules:
+        return
+    earlier = settings.exclude_modules
+    settings.exclude_modules = rf"(?:{'|'.join(map(re.escape, modules))})(?:\..*)?"
+    if isinstance(earlier, str):
+        settings.exclude_modules += f"|(?:{earlier})"
+    elif earlier:
+        _exclude(settings, sorted(earlier))
+
+
 def explained(error: Exception, model: nn.Module) -> str:
     """PEFT's complaint, with a remedy if it is about the targets."""
     if unsupported := re.match(r"Target module (\w+)\(", str(error)):  # It goes on to print the whole module.

@@ -23,7 +23,7 @@ from hftrain.models.load import (
     own_module,
     weights_source,
 )
-from hftrain.models.lora_targets import explained, fit_targets, report_frozen_experts
+from hftrain.models.lora_targets import explained, fit_targets, leave_out, report_frozen_experts
 from hftrain.models.merging import merged
 from hftrain.models.placement import device_map, is_sent_weights, shapes_only
 from hftrain.models.quantised import is_prequantised, keep_differentiable, qlora_settings
@@ -136,6 +136,9 @@ def _load_for_full_tuning(
 
 
 def add_adapter(model: Any, plan: ModelPlan) -> Any:
+    frozen = plan.kind.frozen_modules(model, plan.settings)
+    for name in frozen:
+        model.get_submodule(name).requires_grad_(False)
     if plan.peft.name == "none":
         return model
     options = {"task_type": plan.kind.peft_task if plan.settings.name else None} | lora_options(plan.peft)
@@ -146,6 +149,7 @@ def add_adapter(model: Any, plan: ModelPlan) -> Any:
         options["trainable_token_indices"] = {name: sorted(plan.new_token_ids) for name in layers} or None
     try:
         settings = peft.LoraConfig(**options)
+        leave_out(settings, frozen)
         fit_targets(model, settings)
         adapted = peft.get_peft_model(model, settings, revision=plan.settings.revision)
     except (ValueError, TypeError, re.error) as error:

@@ -115,17 +115,17 @@ def attend(
 def _with_trunk(module: nn.Module, key: Tensor, value: Tensor, row: PackedRow) -> tuple[Tensor, Tensor]:
     """Keep a trunk's keys and values, or put them before those of a row that continues it."""
     if row.states is not None and module not in row.states:
-        row.states[module] = [_TrunkState(key), _TrunkState(value)]
+        row.states[module] = [KeptAcrossPasses(key), KeptAcrossPasses(value)]
     if row.trunk is None or row.trunk.states is None:
         return key, value
     keys, values = (kept.live if row.ends_trunk else kept.copy for kept in row.trunk.states[module])
     return torch.cat([keys, key], dim=2), torch.cat([values, value], dim=2)
 
 
-class _TrunkState:
-    """A trunk's keys or values, kept so that backward runs through the trunk only once.
+class KeptAcrossPasses:
+    """A tensor that several passes use, such as a trunk's keys, kept so that backward runs through it only once.
 
-    Its rows use the detached `copy`, where their gradients add up. The last row uses `live`, which passes that sum on.
+    They use the detached `copy`, where their gradients add up. The last uses `live`, which passes that sum on.
     """
 
     def __init__(self, live: Tensor) -> None:

@@ -53,19 +53,20 @@ class Forward:
             losses = losses + getattr(text_config(self.module), "router_aux_loss_coef", 0.0) * balance
         return losses
 
-    def call(self, model: nn.Module, batch: Batch, calls: list[Any] | None = None) -> Any:
-        input_ids = self.tensor(batch.input_ids)
+    def call(self, model: nn.Module, batch: Batch, calls: list[Any] | None = None, **inputs: Any) -> Any:
+        """`inputs` go to the model, in place of any that the batch would give."""
+        input_ids = inputs["input_ids"] if "input_ids" in inputs else self.tensor(batch.input_ids)
         for rope in self._dynamic_ropes:
             forget_longest_pass(rope)
-        options = {"use_cache": False} if hasattr(self.module, "generation_config") else {}
+        inputs |= {"input_ids": input_ids} | ({"use_cache": False} if hasattr(self.module, "generation_config") else {})
         if isinstance(batch, PaddedBatch):
-            return model(input_ids=input_ids, attention_mask=self.tensor(batch.attention_mask), **options)
+            return model(**{"attention_mask": self.tensor(batch.attention_mask)} | inputs)
         assert isinstance(batch, PackedRow) and self.kernel
         token = current_row.set(RowInUse(batch, self.kernel, calls))
         try:
             # With no mask, transformers would guess at sequence boundaries from the positions.
             mask, positions = torch.ones_like(input_ids), self.tensor(batch.positions)[None]
-            return model(input_ids=input_ids, attention_mask=mask, position_ids=positions, **options)
+            return model(**{"attention_mask": mask, "position_ids": positions} | inputs)
         finally:
             current_row.reset(token)
 

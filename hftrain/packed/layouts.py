@@ -7,11 +7,15 @@ attends only to its ancestors, the tokens before it in its own example: `D` sees
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from hftrain.records import IGNORE, Example
+
+FIRST_PICTURE_ID = 2**31
+"""All pictures have the same tokens. To tell them apart in the tree, each gets ids of its own, from here on."""
 
 
 @dataclass
@@ -30,7 +34,7 @@ def to_items(examples: Sequence[Example], rope_boundary: float = math.inf) -> li
 
     One that is longer than `rope_boundary` stays whole, because its length decides how its positions are encoded.
     """
-    items = []
+    items, first_ids = [], picture_ids(examples)
     for index, example in enumerate(examples):
         next_labels = np.asarray(example.get("labels", example["input_ids"]), dtype=np.int64)[1:]
         supervised = np.flatnonzero(next_labels != IGNORE)
@@ -38,8 +42,18 @@ def to_items(examples: Sequence[Example], rope_boundary: float = math.inf) -> li
             length = supervised[-1] + 1
             if len(example["input_ids"]) > rope_boundary:
                 length, next_labels = len(example["input_ids"]), np.append(next_labels, IGNORE)
-            items.append(Item(index, np.asarray(example["input_ids"], dtype=np.int64)[:length], next_labels[:length]))
+            ids = np.array(example["input_ids"], dtype=np.int64)
+            for each in example.get("pictures", ()) if first_ids else ():
+                ids[each["start"] : each["stop"]] = first_ids[each["content"]] + np.arange(each["stop"] - each["start"])
+            items.append(Item(index, ids[:length], next_labels[:length]))
     return sorted(items, key=lambda item: item.ids.astype(">u4").tobytes())
+
+
+def picture_ids(examples: Sequence[Example]) -> dict[str, int]:
+    """The first id of each picture, by the digest of its content."""
+    pictures = (each for example in examples if "subject" in example for each in example["pictures"])
+    sizes = {each["content"]: each["stop"] - each["start"] for each in pictures}
+    return dict(zip(sizes, accumulate(sizes.values(), initial=FIRST_PICTURE_ID), strict=False))
 
 
 def count_targets(examples: Sequence[Example]) -> int:
@@ -71,6 +85,8 @@ class Batch:
     targets: np.ndarray
     owners: np.ndarray
     """For each target, the `Item.index` of the example that it belongs to."""
+    pictures: Any = field(default=None, kw_only=True, repr=False)
+    """For a vision-language model: what its pictures' ids stand for."""
 
 
 @dataclass

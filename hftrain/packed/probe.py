@@ -38,8 +38,7 @@ def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
     obstacle = "" if enabled else "packing.enabled=false"
     if args.neftune_noise_alpha:
         obstacle = "NEFTune scales its noise by the length of a row"
-    has_16_bit_weights = any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in module.parameters())
-    low_precision = bool(has_16_bit_weights or args.bf16 or args.fp16 or args.tf32)
+    low_precision = has_low_precision(module, args)
     if args.torch_compile:
         forward, reason = plain, "args.torch_compile needs the model's own attention and head"
     else:
@@ -56,6 +55,11 @@ def choose_forward(trainer: Any, enabled: bool, limits: Limits) -> Forward:
     else:
         log.info("Fast path  off, using padded batches: %s", obstacle or reason)
     return forward
+
+
+def has_low_precision(module: nn.Module, args: Any) -> bool:
+    has_16_bit_weights = any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in module.parameters())
+    return bool(has_16_bit_weights or args.bf16 or args.fp16 or args.tf32)
 
 
 def _fit_limits(limits: Limits, forward: Forward) -> None:

@@ -15,7 +15,7 @@ from hftrain.console import console, log
 from hftrain.data.encoder import Encoder
 from hftrain.generation.sampling import Reply, generate
 from hftrain.progress import counting
-from hftrain.records import BadRow, Message, Record
+from hftrain.records import BadRow, MediaFile, MediaPart, Message, Record, TextPart
 from hftrain.rows.reasons import count_lines
 from hftrain.saved import SavedModel
 
@@ -35,7 +35,7 @@ class Chat:
     @classmethod
     def load(cls, saved: SavedModel, temperature: float, max_new_tokens: int) -> "Chat":
         # A method's code need not be here, unless it has its own columns or its own way to write a prompt.
-        is_needed = isinstance(saved.config.method.columns, dict) or saved.kind.reads_source
+        is_needed = isinstance(saved.config.method.columns, dict) or saved.kind.reads_source or saved.kind.sees_pictures
         encoder = saved.load_encoder(plain=not is_needed)
         if saved.kind.reads_source:
             log.info("This model has no history: it is given each text by itself.")
@@ -50,8 +50,8 @@ class Chat:
     def prompts(self) -> Prompts:
         return self.encoder.prompter
 
-    def converse(self, out: TextIO) -> None:
-        """Answer each line of stdin. Each model has a history of its own."""
+    def converse(self, out: TextIO, pictures: Sequence[MediaFile] = ()) -> None:
+        """Answer each line of stdin. Each model has a history of its own, which the pictures open."""
         system: list[Message] = [{"role": "system", "content": self.prompts.system}] if self.prompts.system else []
         histories: dict[str, list[Message]] = {name: list(system) for name in self.models}
         for turn, line in enumerate(_typed_lines()):
@@ -61,6 +61,9 @@ class Chat:
                 if len(histories) > 1:
                     print(f"{name}: ", end="", file=out, flush=True)
                 asked: list[Message] = [*history, {"role": "user", "content": line}]
+                if pictures and history == system:
+                    shown: list[TextPart | MediaPart] = [{"type": "image", "source": file} for file in pictures]
+                    asked[-1]["parts"] = [*shown, {"type": "text", "text": line}]
                 if reply := self._stream(name, asked, turn, out):
                     history[:] = [*asked, {"role": "assistant", "content": reply}]
 
@@ -119,6 +122,7 @@ class Chat:
     def _generate(self, name: str, prompts: list[list[int]], call: int, **listeners: Any) -> list[Reply]:
         stops = self.prompts.stop_ids(self.models[name], self.prompts.stop_ids(self.models["trained"]))
         options = {"seed": self.seed + call, "start": self.prompts.start_ids(self.models[name]), **listeners}
+        options["processor"] = self.prompts.processor
         return generate(
             self.models[name], prompts, stops, self.max_new_tokens, self.batch_size, self.temperature, **options
         )

@@ -74,6 +74,8 @@ def trained_columns(saved: SavedModel) -> dict[str, str]:
 def _as_in_training(saved: SavedModel) -> list[Columns]:
     """A text is the same column as in training, even if one such as `response` would now make it look like a prompt."""
     found = trained_columns(saved)
+    if "image" in found and found.keys() <= {"image", "completion", "system"} and "completion" in found:
+        return [Columns(completion=found["completion"])]  # A picture's caption is no question about it.
     texts = {name: found[name] for name in ("text", "text_pair") if name in found}
     return [Columns(**texts)] if texts and not isinstance(saved.config.method.columns, dict) else []
 

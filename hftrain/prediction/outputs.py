@@ -101,6 +101,7 @@ class ModelOutputs:
             self.batch_size,
             on_batch=lambda count: advance(count * world_size()),
             start=prompts.start_ids(self.model),
+            processor=prompts.processor,
         )
         for index, reply in enumerate(replies):
             self._cut += not reply.stopped

@@ -10,9 +10,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from hftrain.config.schema import ModelConfig
 from hftrain.console import log
 from hftrain.models.kinds import ModelKind
-from hftrain.models.source import CONFIG_CHANGES, make_config_loadable, model_json
+from hftrain.models.source import CONFIG_CHANGES, make_config_loadable, model_file, model_json
+from hftrain.models.vision_language import picture_settings, processor_files
 from hftrain.publish.model_files import read_json, remove_local_paths
 from hftrain.publish.verify import load_tokenizer, stop_ids
 
@@ -33,7 +35,10 @@ def add_base_if_needed(folder: Path, kind: ModelKind, trust: bool) -> None:
         return
     model_config = trained_config(str(folder), kind, trust)
     vocabulary = len(load_tokenizer(folder, trust) or ())
-    if not (reason := _why_needed(folder, adapter, model_config.get_text_config(), vocabulary)):
+    reason = _why_needed(folder, adapter, model_config.get_text_config(), vocabulary)
+    if not reason and kind.sees_pictures and _processor_differs(folder, adapter, trust):
+        reason = "The processor or its chat template has changed"
+    if not reason:
         return
     log.info("%s, so a copy of the base model goes beside the adapter, for transformers to load.", reason)
     options = {"config": model_config, "dtype": "auto", "trust_remote_code": trust, "ignore_mismatched_sizes": True}
@@ -68,6 +73,22 @@ def _why_needed(folder: Path, adapter: dict[str, Any], text_config: Any, vocabul
     if any(name in saved and saved[name] != generation.get(name) for name in _STEER_GENERATION):
         return "The generation settings have changed"
     return ""
+
+
+def _processor_differs(folder: Path, adapter: dict[str, Any], trust: bool) -> bool:
+    base, revision = adapter["base_model_name_or_path"], adapter.get("revision")
+    templates = (
+        model_json(base, "chat_template.json", revision).get("chat_template"),
+        model_file(base, "chat_template.jinja", revision).decode(),
+        model_json(base, "tokenizer_config.json", revision).get("chat_template"),
+    )
+    files = [
+        processor_files(ModelConfig(name=name, revision=at)) for name, at in ((str(folder), None), (base, revision))
+    ]
+    return (
+        picture_settings(files[0]) != picture_settings(files[1])
+        or load_tokenizer(folder, trust).chat_template not in templates
+    )
 
 
 def _load_saved_layers(model: Any, folder: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from hftrain.config.schema import ModelConfig
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean, missing_extra
-from hftrain.models.kinds import CausalLm
+from hftrain.models.kinds import kind_of
 from hftrain.result import RunResult
 from hftrain.runs.folder import write_text
 
@@ -36,7 +36,9 @@ def score(result: RunResult, tasks: str | list[str], include_path: str | None, o
     folder, settings = Path(result.model_dir or ""), ModelConfig.model_validate(result.config["model"])
     # Loaded by us, because the harness would not give an adapter its added tokens and stop ids.
     qlora = result.config["peft"]["name"] == "qlora"
-    model = load_for_inference(folder, CausalLm(), settings, options.pop("device", None), qlora)
+    model = load_for_inference(
+        folder, kind_of(result.config["method"]["model"]), settings, options.pop("device", None), qlora
+    )
     tokenizer = load_tokenizer(folder, settings.trust_remote_code)
     scored = simple_evaluate(
         HFLM(model, tokenizer=tokenizer, backend="causal", batch_size=options.pop("batch_size", 8)),

@@ -72,12 +72,17 @@ def _prompt(row: RowParts) -> list[Message]:
     if (context := row.text("context")) and context.strip():
         asked = next((turn for turn in reversed(messages) if turn["role"] != "assistant"), messages[-1])
         asked["content"] += "\n\n" + context
+        asked.get("parts", []).append({"type": "text", "text": "\n\n" + context})
     if messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1] and not row.reading.literal:
         row.reading.notes.add("prefill")
         messages[-1]["prefill"] = len(messages[-1]["content"])
-    elif not messages[-1]["content"].strip() and messages[-1]["role"] != "tool":
+    elif messages[-1]["role"] != "tool" and not messages[-1]["content"].strip() and not _has_picture(row, messages[-1]):
         raise BadRow("the prompt is empty.")
     return messages
+
+
+def _has_picture(row: RowParts, turn: Message) -> bool:
+    return "parts" in turn or not is_empty(row.values.get("image"))
 
 
 def _settle_two_answers(row: RowParts, messages: list[Message]) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from hftrain.records import ROLES, BadRow, MediaPart, Message, TextPart, ToolCall, is_message
 from hftrain.rows.cells import as_list, as_text, snake_name, yes_or_no
-from hftrain.rows.media import MEDIA_TYPES, read_media
+from hftrain.rows.media import MEDIA_TYPES, TEXT_ONLY, read_media
 from hftrain.rows.reading import Keys, Reading
 from hftrain.rows.tools import to_call
 
@@ -116,7 +116,7 @@ def _read_part(keys: Keys, content: Content) -> str:
             f"it has a part of unknown type '{name}'. If the content is data, not parts, set data.literal=true."
         )
     if kind == "media" and not keys.reading.media:
-        raise BadRow(f"it has a part of type '{name}'. This method trains on text only.")
+        raise BadRow(f"it has a part of type '{name}', but {TEXT_ONLY}.")
     if not typed:
         keys.reading.notes.add("untyped_parts")
     if kind == "text":

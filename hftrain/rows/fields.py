@@ -17,7 +17,8 @@ Path = tuple[str, ...]
 
 
 def is_format(spec: str) -> bool:
-    return any(FIELD.findall(spec))
+    """With a picture's mark, even a text that names no field is one, such as `<image>What is this?`."""
+    return any(FIELD.findall(spec)) or "<image>" in spec
 
 
 def named_fields(spec: str) -> list[str]:

@@ -7,7 +7,9 @@ from hftrain.records import BadRow, MediaPart, Message
 from hftrain.rows.cells import is_empty, snake_name
 from hftrain.rows.reading import Keys
 
-TEXT_ONLY = "this method trains on text only (see method=classify_image and method=transcribe)"
+TEXT_ONLY = (
+    "this run trains on text only (see method=classify_image, method=transcribe, and sft on a vision-language model)"
+)
 _ENDINGS = r"s?(_?(\d+|urls?|paths?|files?|bytes|base64))?"
 _NAME = re.compile(rf"(image|img|audio|video){_ENDINGS}|pixel_values|input_features")
 # A column with one of these names may hold a caption instead. A value with spaces is taken for one.
@@ -33,6 +35,8 @@ def read_media(part_type: str, keys: Keys) -> MediaPart:
         kind = mime.partition("/")[0]
     if kind not in ("image", "audio"):
         raise BadRow(f"it has a part of type '{mime or part_type}'. A message may hold only text, images and audio.")
+    if not source and kind == "image" and keys.reading.pictures and not keys.holds_more("index"):
+        return {"type": "image", "source": ""}  # It marks the place of a picture in the row's own column.
     if not source:
         raise BadRow(f"its {kind} part has no path, URL or base64 data. Put one in the part, as its 'url' or 'path'.")
     return {"type": "image" if kind == "image" else "audio", "source": source}
@@ -46,6 +50,8 @@ def _source(keys: Keys, part_type: str, kind: str, mime: str = "") -> tuple[str 
         mime = mime or f"{kind}/{extension}"
     name = next(filter(keys.__contains__, (part_type, *_DATA_KEYS, *_REFERENCE_KEYS)), part_type)
     path, value = keys.take_named(name)
+    if isinstance(value, bytes):
+        keys.take("path")  # `datasets` keeps the name of the file beside its bytes.
     if isinstance(value, dict):
         with Keys(value, path, keys.reading) as inner:
             return _source(inner, part_type, kind, mime)

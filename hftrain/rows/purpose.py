@@ -28,6 +28,8 @@ class Purpose:
     """A Hub data set's lists of class ids are read as their names. Other methods get the ids, as they always have."""
     further_names: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """What the prompt and the completion may be called, in a row that has none of their usual names."""
+    pictures: bool = False
+    """Its chats may have pictures."""
 
     @property
     def column_names(self) -> frozenset[str]:
@@ -40,14 +42,15 @@ class Purpose:
     def medium(self) -> Medium | None:
         """What the method takes besides text."""
         types = [column.type for column in self.own_columns.values()]
-        return "image" if "image" in types else "audio" if "audio" in types else None
+        return "image" if self.pictures or "image" in types else "audio" if "audio" in types else None
 
     def without_answers(self) -> "Purpose":
         """For rows that a model is to answer. A text is then the user's words, whatever it looks like."""
         own = {name: column for name, column in self.own_columns.items() if not column.answer}
         needs = tuple(name for name in self.needs if name not in (*ANSWERS, "label"))
         purpose = Purpose(needs, may_be_json=self.may_be_json | ANSWERS, own_columns=own, rows_are_written_out=True)
-        return replace(purpose, further_names=self.further_names, has_lists_of_labels=self.has_lists_of_labels)
+        kept = ("further_names", "has_lists_of_labels", "pictures")
+        return replace(purpose, **{name: getattr(self, name) for name in kept})
 
 
 CHATS = Purpose(text_may_be_a_dialogue=True, label_is_an_answer=True)
@@ -76,6 +79,6 @@ def purpose_of(method: MethodConfig) -> Purpose:
         return Purpose(own_columns=method.columns, has_lists_of_labels=has_labels)
     purpose = _LAYOUTS[method.columns or _IF_UNDECLARED.get(method.model, "answers")]
     if method.encoder.startswith("hftrain."):
-        return purpose
+        return replace(purpose, pictures=True) if method.takes_media else purpose
     # Another encoder on one of hftrain's layouts may read any column in a way of its own.
     return replace(purpose, text_may_be_a_dialogue=False, may_be_json=ANSWERS | {"prompt", "context", "text"})

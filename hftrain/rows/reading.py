@@ -28,6 +28,8 @@ class Reading:
     """The row is from a table with `;` between its cells."""
     media: bool = False
     """Keep a message's pictures and sounds as its `parts`. Otherwise they make a bad row."""
+    pictures: bool = False
+    """They are for a vision-language model, so an image part may be empty, and stand for one in a column."""
     locate: Callable[[str], Path] = Path
     """Finds a picture or a sound by the path that the row gives."""
     unused: dict[str, list[Any]] = field(default_factory=dict)
@@ -66,6 +68,10 @@ class Keys:
     def __exit__(self, *_: object) -> None:
         for key, value in self._left.values():
             self.reading.leave(f"{self.path}.{key}", value)
+
+    def holds_more(self, *names: str) -> bool:
+        """Whether a key other than these is left, with a value."""
+        return any(name not in names and not is_empty(value) for name, (_, value) in self._left.items())
 
     def take(self, *names: str) -> Any:
         """The value of the first of these keys that is there."""

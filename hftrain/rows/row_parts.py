@@ -45,8 +45,8 @@ class RowParts:
         if not isinstance(value, dict | list):
             return as_text(value)
         content = self._content(part, value)
-        if content.calls or content.results or content.off:
-            raise BadRow(f"'{self.specs[part]}' must be plain text, with no tool calls or weights.")
+        if content.calls or content.results or content.off or "parts" in content.message(part):
+            raise BadRow(f"'{self.specs[part]}' must be plain text, with no tool calls, weights or pictures.")
         return content.reasoning + content.text
 
     def turns(self, part: str, role: str) -> list[Message]:
@@ -76,7 +76,7 @@ class RowParts:
         """A list or an object in a column: content parts, data to be written as JSON, or too unclear to tell."""
         path, reading = self.specs[part], self.reading
         if is_decoded(value):
-            raise BadRow(f"'{path}' holds an image or audio, and this method trains on text only.")
+            raise BadRow(f"'{path}' holds an image or audio, but the {part} must be text.")
         if reading.literal:
             return Content(as_text(value) or "")
         if isinstance(value, dict) and _are_content_parts(value.get("parts")):
@@ -86,7 +86,8 @@ class RowParts:
         if _are_content_parts(value) and (part not in ANSWERS or all(item.get("type") for item in value)):
             return read_content_parts(value, path, reading)
         if part == "system" and (chat := chat_in(value, path, reading)):
-            return Content("\n\n".join(turn["content"] for turn in chat))
+            media = [each for turn in chat for each in turn.get("parts", [])]
+            return Content("\n\n".join(turn["content"] for turn in chat), parts=media)
         if part not in self.purpose.may_be_json and (doubt := self._doubt(part, value)):
             raise Ambiguous(path, *doubt)
         reading.notes.add("list_as_json" if is_plain_list(value) else "written_as_json")

@@ -13,6 +13,7 @@ from hftrain.rows.fields import Getter, Path, getter, inside, paths, remainder
 from hftrain.rows.hints import column_hint
 from hftrain.rows.messages import chat_in
 from hftrain.rows.own_columns import columns_of, find_own_columns, own_value, own_values
+from hftrain.rows.pictures import find_parts_with_picture, with_pictures
 from hftrain.rows.purpose import CHATS, Purpose
 from hftrain.rows.reading import Reading, key_name
 from hftrain.rows.row_parts import RowParts
@@ -50,6 +51,7 @@ class Shaper:
         key = (*row, *[value is None for value in filled.values()], *looked_into(row))
         plan = self._plans.get(key) or self._plans.setdefault(key, self._plan(filled))
         reading = Reading(self._options.literal, self._ignored, in_table, locate=self.locate)
+        reading.media = reading.pictures = self._purpose.pictures
         reading.decimal, reading.has_semicolons = self._options.decimal, isinstance(row, SemicolonRow)
         for column, used in plan.others.items():
             for path, value in remainder(column, row[column], used):
@@ -64,6 +66,7 @@ class Shaper:
             record.values |= {name: own_value(values[name], own[name], plan.specs[name], reading) for name in values}
             record.values |= {name: own_values(row, each, own[name], reading) for name, each in plan.lists.items()}
         elif "input_ids" in values:
+            parts.leave("image")
             record.input_ids, record.labels = _tokens(values)
         elif "text" not in values:
             self._fill_chat(record, parts, read_chat(parts, record))
@@ -82,7 +85,8 @@ class Shaper:
     def _plan(self, row: dict[str, Any]) -> _Plan:
         wanted = {name: value for name, value in row.items() if key_name(name) not in self._ignored}
         own = self._purpose.own_columns
-        specs = find_own_columns(wanted, own, self._named) if own else find_parts(wanted, self._named, self._purpose)
+        find = find_parts_with_picture if self._purpose.pictures else find_parts
+        specs = find_own_columns(wanted, own, self._named) if own else find(wanted, self._named, self._purpose)
         if specs is None:
             raise BadRow(f"it is not evident what to train on. {column_hint(wanted, self._purpose.needs, self._named)}")
         lists = {part: names for part in specs if part in own and (names := columns_of(specs[part], own[part], row))}
@@ -107,6 +111,11 @@ class Shaper:
 
     def _fill_chat(self, record: Record, parts: RowParts, messages: list[Message]) -> None:
         record.messages = with_system(parts, messages, self._options.system)
+        if self._purpose.pictures:
+            cell, column = parts.values.get("image"), parts.specs.get("image")
+            record.messages = with_pictures(record.messages, cell, column, parts.reading)
+            if not any(turn["role"] != "system" for turn in record.messages):
+                raise BadRow(f"'{column}' is empty, and it has no prompt.")
         listed = [part for part in ("tools", "functions") if part in parts.values]
         record.tools = [
             t for part in listed for t in to_tools(parts.values[part], parts.specs[part], parts.reading)

@@ -5,7 +5,7 @@ import shlex
 from functools import lru_cache
 from typing import Any
 
-from hftrain.records import MediaFile, Record, RowError
+from hftrain.records import Record, RowError
 from hftrain.rows.cells import as_number, snake_name, yes_or_no
 from hftrain.rows.media import TEXT_ONLY, holds_media, is_media, may_name_media
 from hftrain.rows.reading import key_name
@@ -112,7 +112,7 @@ class Unused:
         """What training would get wrong by leaving this value out, if anything."""
         if is_media(name, value, record.messages):
             return "holds an image, audio or video, which the model would never be given" + (
-                "" if any(isinstance(each, MediaFile) for each in record.values.values()) else f": {TEXT_ONLY}"
+                "" if record.media_files() else f": {TEXT_ONLY}"
             )
         if self._passed_on:
             return None
