@@ -39,6 +39,7 @@ CASES = {
     "rerank": ("single", _BERT_DROPOUT),
     "classify_image": ("single ddp", "model.config.hidden_dropout_prob=0.1"),
     "transcribe": ("single", "model.config.dropout=0.1"),
+    "vision": ("single ddp zero3", "model.config.text_config.attention_dropout=0.1 packing.token_budget=64"),
     "mlm_u": ("single", _BERT_DROPOUT),
     "contraclm": ("single", "trainer.views=two_passes"),
     "dpo-sync": ("single zero3", f"{_SYNC} {_DROPOUT} {_EMA}"),

@@ -11,7 +11,7 @@ import torch
 
 from hftrain.config.compose import load_config
 from hftrain.devices.arguments import training_arguments
-from tests import families
+from tests import families, tiny
 
 
 def test_deepspeed_still_builds_its_shared_memory_op_unless_it_is_marked_incompatible():
@@ -19,6 +19,20 @@ def test_deepspeed_still_builds_its_shared_memory_op_unless_it_is_marked_incompa
 
     source = inspect.getsource(build_shm_op)
     assert "__compatible_ops__" in source and "builder.load()" in source and "environ" not in source
+
+
+def test_a_processor_still_insists_on_one_for_video():
+    import transformers
+
+    with pytest.raises((TypeError, AttributeError), match=r"video_processor|VIDEO_PROCESSOR"):
+        transformers.Qwen2VLProcessor(transformers.Qwen2VLImageProcessorPil(), tiny.make_tokenizer(), None)
+
+
+def test_zero3_still_keeps_the_renamings_that_it_did_not_use():
+    from transformers.integrations import deepspeed
+
+    source = inspect.getsource(deepspeed._load_state_dict_into_zero3_model)
+    assert "_weight_conversions = weight_mapping" in source and "was_used" not in source
 
 
 def test_transformers_still_compares_tied_weights_without_gathering_them():

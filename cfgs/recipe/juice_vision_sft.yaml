@@ -14,6 +14,7 @@ data:
     Tropicana-Golden-Grapefruit, Tropicana-Juice-Smooth, Tropicana-Mandarin-Morning.
   columns:
     prompt: <image>Which juice is this?
+  eval_fraction: 0.08
 train_batch_size: 8
 args:
   learning_rate: 1e-3

@@ -58,6 +58,12 @@ def comparing_whole_weights() -> Iterator[None]:
         modeling_utils._tied_params_are_equal = own
 
 
+def forget_unused_renamings(model: Any) -> None:
+    """Saving undoes what loading renamed. Under ZeRO-3 it would undo every rule, and write `model.model.layers`."""
+    if rules := getattr(model, "_weight_conversions", None):
+        model._weight_conversions = [rule for rule in rules if rule.was_used()]
+
+
 @contextmanager
 def sparing_sharded_sinusoids() -> Iterator[None]:
     """Loading Whisper computes its positions from their weight's shape, which under ZeRO-3 is an empty shard's."""

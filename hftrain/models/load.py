@@ -127,7 +127,8 @@ def load_weights(
     **options: Any,
 ) -> Any:
     """A full model, or a PeftModel on its base, with the generation config that was saved beside the weights."""
-    from hftrain.devices.patches import comparing_whole_weights  # It imports PEFT, which reading a config does without.
+    # It imports PEFT, which reading a config does without.
+    from hftrain.devices.patches import comparing_whole_weights, forget_unused_renamings
 
     base, base_revision, adapter = weights_source(name, revision)
     if is_prequantised(options.get("config")):  # transformers would choose a GPU.
@@ -137,6 +138,7 @@ def load_weights(
         model, report = kind.model_class.from_pretrained(
             base, revision=base_revision, output_loading_info=True, **options
         )
+    forget_unused_renamings(model)
     keep_differentiable(model)
     if dequantise:
         model = dequantised(model, base)

@@ -1,5 +1,6 @@
 """The same comparison as `text_tasks`, for pictures and speech. On a GPU, it also runs the loader's workers."""
 
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -49,6 +50,20 @@ def save_whisper(folder: Path, toy: bool) -> list[dict[str, Any]]:
     return speech.rows(BATCH * STEPS, 0)
 
 
+def save_vision_language(folder: Path, family: str) -> list[dict[str, Any]]:
+    """Returns its rows. It is tiny on any machine."""
+    from tests.tasks import vision_models
+
+    vision_models.save_model(folder, family)
+    return vision_models.rows(BATCH * STEPS, 0)
+
+
+def check_chats_about_pictures(lab: Lab, family: str) -> Outcome:
+    rows = lab.run(save_vision_language, lab.folder / family, family)
+    task = {"model.vision_tuning": "trained", "evaluation.max_new_tokens": 4}
+    return compare(lab, task, lab.folder / family, rows)
+
+
 def check_pictures(lab: Lab) -> Outcome:
     rows = lab.run(save_vit, lab.folder / "vit", lab.toy)
     return compare(lab, {"method": "classify_image"}, lab.folder / "vit", rows)
@@ -61,4 +76,6 @@ def check_speech(lab: Lab) -> Outcome:
     return compare(lab, {"method": "transcribe", "trainer.language": "en"}, lab.folder / "whisper", rows)
 
 
-CHECKS = {"tasks/classify_image": check_pictures, "tasks/transcribe": check_speech}
+CHECKS = {"tasks/classify_image": check_pictures, "tasks/transcribe": check_speech} | {
+    f"tasks/{family}": partial(check_chats_about_pictures, family=family) for family in ("qwen2_vl", "gemma3")
+}

@@ -139,3 +139,17 @@ def served(folder, rows):
     options = {"max_new_tokens": 4, "return_full_text": False, "skip_special_tokens": False}
     texts = [reply(text=question(row), **options)[0]["generated_text"] for row in rows]
     return [text.removesuffix("<|im_end|>").strip() for text in texts]
+
+
+def plain_loss(model, processor, chats):
+    """transformers' own, on each chat alone as its processor gives it, over the tokens of the last answers."""
+    options = {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    total, count = 0, 0
+    for chat in chats:
+        inputs = processor.apply_chat_template(chat, **options)
+        start = processor.apply_chat_template(chat[:-1], add_generation_prompt=True, **options)["input_ids"].shape[1]
+        labels = inputs["input_ids"].clone()
+        labels[:, :start] = labels[:, -1] = -100  # The templates end with a line break, after the stop token.
+        trained = int((labels != -100).sum())
+        total, count = total + model(**inputs, labels=labels).loss * trained, count + trained
+    return total / count
