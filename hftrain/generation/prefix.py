@@ -31,6 +31,11 @@ def after_prefix(model: Any, cache: Any) -> Iterator[None]:
         config._attn_implementation = previous
 
 
+def prefix_states() -> list[tuple[Tensor, Tensor]]:
+    """Each layer's keys and values, within `after_prefix`."""
+    return _states.get([])
+
+
 def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor, **kwargs: Any
 ) -> tuple[Tensor, None]:

@@ -14,6 +14,8 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from hftrain.console import log
+from hftrain.generation.choosing import Cuts, choose
+from hftrain.generation.copies import Copies
 from hftrain.generation.from_source import SourceRunner
 from hftrain.generation.prefix import after_prefix
 from hftrain.generation.with_pictures import PicturePrompt, first_inputs, grid_positions
@@ -31,6 +33,8 @@ class Reply:
     """Without the stop token."""
     stopped: bool = False
     """Whether it ended at a stop token, rather than at a limit."""
+    stop: int | None = field(default=None, compare=False)
+    """That token."""
 
 
 def generate(
@@ -46,37 +50,48 @@ def generate(
     on_batch: Callable[[int], None] | None = None,
     start: Sequence[int] = (),
     processor: Any = None,
+    copies: Sequence[int] = (),
+    cuts: Cuts | None = None,
 ) -> list[Reply]:
     """A reply to each prompt, from a model in eval mode; greedy at temperature 0. No global random state is used.
 
     With `sharded` weights (ZeRO-3, FSDP) every rank must call this, each with its own prompts or with none.
     `on_batch` is told how many prompts have just been answered. An encoder-decoder's replies follow `start`.
-    `processor` makes the inputs for prompts that have pictures.
+    `processor` makes the inputs for prompts that have pictures. With `copies`, each prompt is computed once, and gets
+    so many replies in a row.
     """
     runner: Any = SourceRunner(model, sharded, start) if start else _Runner(model, sharded, processor)
     random = torch.Generator(runner.device).manual_seed(seed)
-    replies = [Reply() for _ in prompts]
+    counts = list(copies) or [1] * len(prompts)
+    replies = [[Reply() for _ in range(count)] for count in counts]
     room = [runner.room(prompt, max_new_tokens) for prompt in prompts]
     if too_long := sum(tokens < 1 for tokens in room):
         log.warning("%d prompt(s) fill the model's context of %d tokens, and get no reply.", too_long, runner.context)
 
     def answer(rows: list[int], shared: int) -> None:
         batch = runner.batch([prompts[row][shared:] if shared else prompts[row] for row in rows], shared)
+        logits, longest = batch.next_logits(), max(len(prompts[row]) + room[row] for row in rows)
+        if copies:
+            logits = logits[batch.repeat([counts[row] for row in rows], longest)]
+        going = [(reply, room[row]) for row in rows for reply in replies[row]]
         while True:
-            tokens = _choose(batch.next_logits(), temperature, random)
-            for row, token in zip(rows, tokens.tolist(), strict=True):
-                replies[row].stopped = token in stop_ids
-                if not replies[row].stopped:
-                    replies[row].ids.append(token)
+            tokens = choose(logits, temperature, cuts or Cuts(), random)
+            for (reply, _), token in zip(going, tokens.tolist(), strict=True):
+                if token in stop_ids:
+                    reply.stopped, reply.stop = True, token
+                else:
+                    reply.ids.append(token)
                     if on_token:
                         on_token(token)
-            live = [at for at, row in enumerate(rows) if not replies[row].stopped and len(replies[row].ids) < room[row]]
+            live = [at for at, (reply, limit) in enumerate(going) if not reply.stopped and len(reply.ids) < limit]
             if not live:
                 return
             batch.extend(tokens, live)
-            rows = [rows[at] for at in live]
+            going, logits = [going[at] for at in live], batch.next_logits()
 
     with torch.no_grad():
+        if copies:  # Its probe must not run after a prefix.
+            runner.can_share(0)
         asked = [row for row, tokens in enumerate(room) if tokens > 0]
         shown = [row for row in asked if isinstance(prompts[row], PicturePrompt)]
         for family in [*_families(prompts, sorted({*asked} - {*shown}), batch_size), *filter(None, [shown])]:
@@ -85,18 +100,13 @@ def generate(
                 prefix = []
             with after_prefix(model, runner.cache_of(prefix)) if prefix else nullcontext():
                 lengths = {row: len(prompts[row]) - len(prefix) for row in family}
-                for rows in _batches(lengths, batch_size, runner.can_pad):
+                # Each new token reads all the weights, so for many replies one batch is worth its padding.
+                for rows in [family] if copies and runner.can_pad else _batches(lengths, batch_size, runner.can_pad):
                     answer(rows, len(prefix))
                     if on_batch:
                         on_batch(len(rows))
         runner.wait_for_other_ranks()
-    return replies
-
-
-def _choose(logits: Tensor, temperature: float, random: torch.Generator) -> Tensor:
-    if not temperature:
-        return logits.argmax(-1)
-    return torch.multinomial((logits.float() / temperature).softmax(-1), 1, generator=random)[:, 0]
+    return [reply for own in replies for reply in own]
 
 
 def _families(prompts: Sequence[Sequence[int]], rows: list[int], batch_size: int) -> list[list[int]]:
@@ -146,15 +156,15 @@ class _Runner:
         # Every rank probes, so a probe that fails part of the way through a pass fails alike on all of them.
         self._shares = None if not sharded else self._probe()
 
-    def __call__(self, input_ids: Tensor, cache: Any = None, **inputs: Tensor) -> tuple[Tensor, Any]:
+    def __call__(self, input_ids: Tensor, cache: Any = None, **inputs: Any) -> tuple[Tensor, Any]:
         """The logits of each row's last position, and the cache, if the model keeps one of the usual kind."""
         need = _PICTURES if any(name.startswith("pixel") or "patches" in name for name in inputs) else _TEXT
         while self._greatest_need(need) > need:
             self._idle_pass(_PICTURES)
         return self._forward(input_ids, cache, **inputs)
 
-    def _forward(self, input_ids: Tensor, cache: Any = None, **inputs: Tensor) -> tuple[Tensor, Any]:
-        options = {"use_cache": True, "logits_to_keep": 1, self.cache_name: cache}
+    def _forward(self, input_ids: Tensor, cache: Any = None, **inputs: Any) -> tuple[Tensor, Any]:
+        options = {"use_cache": inputs.pop("use_cache", True), "logits_to_keep": 1, self.cache_name: cache}
         options = {name: value for name, value in options.items() if name in self.parameters}
         outputs = self.model(input_ids=input_ids, **inputs, **options)
         cache = getattr(outputs, self.cache_name, None)
@@ -224,10 +234,25 @@ class _Batch:
         self.mask = torch.tensor([[0] * (width - len(ids)) + [1] * len(ids) for ids in prompts], device=runner.device)
         self.cache: Any = None
         self.shown = [prompt for prompt in prompts if isinstance(prompt, PicturePrompt)]
+        self.copies: Copies | None = None
         self.lag: Tensor | int = 0
         """How far each row's next position is behind its length. On a grid, a picture takes fewer than its tokens."""
 
+    def repeat(self, counts: list[int], longest: int) -> Tensor:
+        """Continue each row so many times. Returns the old row of each new one."""
+        rows = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)).to(self.ids.device)
+        if self.cache is not None and self.runner.can_share(longest):
+            self.copies, self.cache = Copies(self.cache, self.mask, counts), None
+        elif self.cache is not None:
+            self.cache.reorder_cache(rows)
+        self.ids, self.mask = self.ids[rows], self.mask[rows]
+        return rows
+
     def next_logits(self) -> Tensor:
+        if self.copies:
+            positions = self.mask.sum(1, keepdim=True) - 1 + self.offset
+            with self.copies.next_token(self.runner.model):
+                return self.runner(self.ids[:, -1:], position_ids=positions, use_cache=False)[0]
         new = slice(None) if self.cache is None else slice(-1, None)
         logits, self.cache = self.runner(self.ids[:, new], self.cache, **self.next_inputs())
         return logits
@@ -250,6 +275,8 @@ class _Batch:
         kept = torch.tensor(live, device=tokens.device)
         if self.cache is not None and len(live) < len(tokens):
             self.cache.reorder_cache(kept)
+        if self.copies:
+            self.copies.keep(kept)
         if torch.is_tensor(self.lag):
             self.lag = self.lag[kept]
         self.ids = torch.cat([self.ids, tokens[:, None]], dim=1)[kept]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from hftrain.packed.layouts import Item, PackedRow, common_length, pack_row
+from hftrain.records import IGNORE
 
 _MAX_SEARCH_DEPTH = 16  # Forks of the prefix tree below which no trunk is looked for.
 _OPEN_ROWS = 8  # The latest rows, which may still take an item.
@@ -21,6 +22,8 @@ class Limits:
     examples: int | None = None
     trunks: bool = True
     """Whether a prefix may be kept from one forward pass to the next."""
+    trunks_predict: bool = True
+    """Whether a trunk may have targets. If not, all of an example's are in one pass."""
     alone_from: float = math.inf
     """An example of this length or more shares its pass with no other."""
     rope_boundary: float = math.inf
@@ -71,7 +74,7 @@ def pack(items: Sequence[Item], limits: Limits) -> list[PackedRow]:
     in_family = {item.index for family in families for item in family}
     rows += [pack_row(group) for group in _fill_rows([item for item in items if item.index not in in_family], limits)]
     for family in families:
-        length = _longest_trunk(family)
+        length = _longest_trunk(family, limits)
         trunk = pack_row(family, stop=length)
         trunk.states = {}
         for group in _fill_rows(family, limits):
@@ -145,9 +148,12 @@ def _fill_rows(items: Sequence[Item], limits: Limits) -> list[list[Item]]:
     return [row.items for row in rows]
 
 
-def _longest_trunk(items: Sequence[Item]) -> int:
+def _longest_trunk(items: Sequence[Item], limits: Limits) -> int:
     """The common prefix of sorted items, leaving each at least one token of its own."""
-    return min(common_length(items[0].ids, items[-1].ids), min(len(item.ids) for item in items) - 1)
+    ends = (
+        len(item.ids) - 1 if limits.trunks_predict else int((item.next_labels != IGNORE).argmax()) for item in items
+    )
+    return min(common_length(items[0].ids, items[-1].ids), *ends)
 
 
 def _find_families(items: Sequence[Item], limits: Limits, depth: int = 0) -> tuple[int, list[Sequence[Item]]]:
@@ -156,7 +162,7 @@ def _find_families(items: Sequence[Item], limits: Limits, depth: int = 0) -> tup
     if rows == 1:
         return 0, []
     # A trunk costs a forward pass, which is worth about a quarter of a full row.
-    saved_as_one = _longest_trunk(items) * (rows - 1) - limits.tokens // 4
+    saved_as_one = _longest_trunk(items, limits) * (rows - 1) - limits.tokens // 4
     saved_apart, families = 0, []  # With trunks further down the tree, past the fork where these items part.
     prefix = common_length(items[0].ids, items[-1].ids)
     cuts = [at for at, shared in enumerate(_shared_with_previous(items)) if at and shared == prefix]

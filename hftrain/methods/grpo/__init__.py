@@ -1,4 +1,4 @@
-"""GRPO: sample a group of completions for each prompt, and move towards the better ones. TRL does the work."""
+"""GRPO: sample a group of completions for each prompt, and move towards the better ones."""
 
 import asyncio
 import inspect
@@ -17,10 +17,11 @@ from hftrain.config.section import Target
 from hftrain.devices.engine import world_size
 from hftrain.errors import UserError
 from hftrain.methods.grpo.completions import KeepCompletions
+from hftrain.methods.grpo.fast_path import FastGrpo
 from hftrain.methods.grpo.prompt_encoder import PromptEncoder as PromptEncoder  # Configs name it by this path.
 from hftrain.models.load import check_model_fits, context_length
 from hftrain.records import Example
-from hftrain.with_trl import KeepReference, TrlDefaults, TrlMethod, prepare_frozen, set_reference_adapter, trl
+from hftrain.with_trl import KeepReference, TrlDefaults, prepare_frozen, set_reference_adapter, trl
 
 
 @dataclass
@@ -71,7 +72,7 @@ class _Prompt(str):
     ids: list[int]
 
 
-class GrpoTrainer(TrlMethod, trl.GRPOTrainer):
+class GrpoTrainer(FastGrpo):
     @classmethod
     def check_config(cls, config: Config) -> None:
         super().check_config(config)
