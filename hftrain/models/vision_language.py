@@ -1,6 +1,7 @@
 """The kind of model that chats about pictures: a language model, with a vision tower that turns pixels into tokens."""
 
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,12 @@ class VisionLanguage(CausalLm):
         if has_class and not model_config.is_encoder_decoder and picture_token_id(model_config) is not None:
             return None
         return f"is a {model_config.model_type} model"
+
+    def start_head(self, model: Any, new_weights: Collection[str]) -> None:
+        """An adapter is drawn next. Towers use up random numbers as they are built, but only under ZeRO-3."""
+        import torch
+
+        torch.manual_seed(torch.initial_seed())
 
     def frozen_modules(self, model: Any, settings: ModelConfig) -> list[str]:
         tower = vision_tower(model) if settings.vision_tuning == "frozen" else None

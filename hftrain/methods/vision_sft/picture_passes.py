@@ -159,11 +159,11 @@ def _grid_positions(batch: Batch, found: Found) -> np.ndarray | None:
     for (_, places, tokens), own in zip(found, moves, strict=False):
         beyond[:, places] = own[:, tokens] - 1
     if isinstance(batch, PaddedBatch):
-        beyond = beyond.reshape(-1, *batch.input_ids.shape)
-        return np.arange(beyond.shape[2]) + beyond.cumsum(2) - beyond
+        rows = beyond.reshape(-1, *batch.input_ids.shape)
+        return np.arange(batch.input_ids.shape[1]) + rows.cumsum(2) - rows
     assert isinstance(batch, PackedRow)
     changes = np.pad(beyond, ((0, 0), (1, 0)))  # A move counts from the next token to the end of its subtree.
-    np.subtract.at(changes, (slice(None), batch.subtree_ends), beyond)
+    np.subtract.at(changes.T, batch.subtree_ends, beyond.T)
     for (_, _, tokens), own in zip(in_trunk, moves[len(found) :], strict=True):
         changes[:, 0] += (own[:, tokens] - 1).sum(1)
     return (batch.positions + changes.cumsum(1)[:, :-1])[:, None]
