@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
+from hftrain.chat.calls import ToolCalls, calls_in
 from hftrain.chat.escaping import Escaper
 from hftrain.chat.masks import ChatMasker
 from hftrain.chat.tokens import SpanTokenizer, decode, own_prefix
+from hftrain.readers.json_rows import as_written
 from hftrain.records import BadRow, Message, Record, for_template, pictures_in
 
 
@@ -16,12 +19,19 @@ class Question:
     messages: list[Message]
     ids: list[int]
     reference: str | None
+    """The answer's text, without its tool calls."""
+    answer: Message | None = None
+    """The answer's turn, if it has tool calls."""
 
     @property
     def text(self) -> str:
         """The prompt for a reader: without the system prompt, and with roles only if there are several turns."""
         turns = [turn for turn in self.messages if turn["role"] != "system"]
-        return turns[0]["content"] if len(turns) == 1 else "\n\n".join(f"{t['role']}: {t['content']}" for t in turns)
+        return _shown(turns[0]) if len(turns) == 1 else "\n\n".join(f"{t['role']}: {_shown(t)}" for t in turns)
+
+
+def _shown(turn: Message) -> str:
+    return "\n".join(filter(None, [turn["content"], *(f"Call: {as_written(call)}" for call in calls_in(turn))]))
 
 
 @dataclass
@@ -57,7 +67,26 @@ class Prompts:
         messages = messages or [{"role": "user", "content": "\n\n".join(filter(None, [record.text, record.text_pair]))}]
         if (system := record.system or self.system) and messages[0]["role"] != "system":
             messages = [{"role": "system", "content": system}, *messages]
-        return Question(record, messages, self.encode(messages, record), reference)
+        answer = record.last_turn if calls_in(record.last_turn) else None
+        return Question(record, messages, self.encode(messages, record), reference, answer)
+
+    @cached_property
+    def calls(self) -> ToolCalls:
+        return ToolCalls(self.tokenizer)
+
+    def written(self, question: Question) -> str:
+        """An answer that has tool calls, as a model that has learnt it replies. BadRow if the template refuses it."""
+        assert question.answer
+        return self.calls.written(question.messages, question.answer, question.record).strip()
+
+    def whole_reference(self, question: Question) -> str | None:
+        """The reference with its tool calls: as the template writes them or, if it cannot, as JSON."""
+        if not question.answer:
+            return question.reference
+        try:
+            return self.written(question)
+        except BadRow:
+            return _shown(question.answer)
 
     def decode(self, ids: list[int]) -> str:
         """Special tokens stay, since answers may hold them."""

@@ -30,6 +30,14 @@ def is_still_thinking(text: str) -> bool:
     return (tag := opening_tag(text)) is not None and _TAGS[tag] not in text
 
 
+def after_reasoning(reply: str) -> str:
+    """Nothing, if the reasoning never ends. The prompt may have opened it."""
+    if tag := opening_tag(reply):
+        return reply.partition(_TAGS[tag])[2]
+    thought, closed, rest = reply.partition("</think>")
+    return rest if closed and "<think>" not in thought else reply
+
+
 def untagged(messages: list[Message], own_format: str | None) -> list[Message]:
     """Move tagged reasoning to `reasoning_content`, for a template that writes reasoning as in `own_format`.
 

@@ -10,8 +10,10 @@ from hftrain.console import log
 from hftrain.errors import UserError
 from hftrain.media.stored import examine
 from hftrain.prediction.inputs import input_sources, use_trained_system_prompt
+from hftrain.prediction.tools import tools_in_file, trained_tools
 from hftrain.records import BadRow, MediaFile, Record
 from hftrain.rows.media_cells import media_in
+from hftrain.rows.tools import function_of
 from hftrain.rows.unused import Unused
 from hftrain.saved import SavedModel
 
@@ -20,6 +22,7 @@ examples:
   hftrain chat runs/a
   hftrain chat runs/a --base 'data.system=Answer in French.'
   hftrain chat runs/a --image photo.jpg
+  hftrain chat runs/a --tools tools.json
   hftrain chat runs/a --input questions.csv --output answers.jsonl"""
 
 
@@ -34,6 +37,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--base", action="store_true", help="also show what the base model replies")
     parser.add_argument(
         "--image", action="append", default=[], metavar="FILE", help="a picture to ask about; may be repeated"
+    )
+    parser.add_argument(
+        "--tools", metavar="FILE", help="a JSON list of tools to offer, or 'none'; default: the training rows' tools"
     )
     parser.add_argument("-i", "--input", metavar="FILE", help="answer these prompts; any format that data.train takes")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="a new JSONL file for them; default: stdout")
@@ -50,6 +56,7 @@ def main(argv: Sequence[str]) -> None:
     if arguments.image and arguments.input:
         raise UserError("--image is for typed messages. With --input, give each row its picture, in a column 'image'.")
     pictures = list(map(_picture, arguments.image))
+    tools = None if arguments.tools in (None, "none") else tools_in_file(arguments.tools)
 
     with contextlib.ExitStack() as stack:
         out = sys.stdout
@@ -62,12 +69,18 @@ def main(argv: Sequence[str]) -> None:
             )
         if pictures and not saved.kind.sees_pictures:
             raise UserError(f"{arguments.run} takes only text. Remove --image.")
+        if tools and saved.kind.reads_source:
+            raise UserError(f"{arguments.run} has no chat template, so it cannot be given tools. Remove --tools.")
         if arguments.base and not saved.base:
             raise UserError(f"{arguments.run} does not say which model it was trained from. Remove --base.")
         saved.base = saved.base if arguments.base else None
         saved.check_base()
         use_trained_system_prompt(saved)
         records = _read_input(arguments.input, saved) if arguments.input else None
+        if records is None and arguments.tools is None and not saved.kind.reads_source:
+            tools = trained_tools(saved)
+        for record in records or []:
+            record.tools = None if arguments.tools == "none" else record.tools or tools
         if arguments.output:
             try:
                 out = stack.enter_context(arguments.output.open("w", encoding="utf-8"))
@@ -80,7 +93,9 @@ def main(argv: Sequence[str]) -> None:
         if records is None:
             if config.data.system:
                 log.info("System prompt: %.200s%s", config.data.system, "…" * (len(config.data.system) > 200))
-            chat.converse(out, pictures)
+            if tools:
+                log.info("Tools: %.200s", ", ".join(str(function_of(tool).get("name", "?")) for tool in tools))
+            chat.converse(out, pictures, tools)
         else:
             chat.answer_all(records, out)
             log.info("Answered %d prompts%s.", len(records), f" in {arguments.output}" if arguments.output else "")

@@ -7,7 +7,12 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validat
 from hftrain.config.section import Section, Target
 from hftrain.errors import did_you_mean, missing_extra
 
-METRICS = ("exact_match", "final_number", "valid_json", "chrf", "bleu", "rouge1", "rouge2", "rougeL", "stop_rate")
+METRICS = (
+    *("exact_match", "final_number", "valid_json", "tool_calls"),
+    *("chrf", "bleu", "rouge1", "rouge2", "rougeL", "stop_rate"),
+)
+# These came after the first release, whose users may have functions of their names.
+_LATER_METRICS = ("rouge1", "rouge2", "rougeL", "tool_calls")
 _LIBRARIES = dict.fromkeys(("chrf", "bleu"), "sacrebleu") | dict.fromkeys(("rouge1", "rouge2", "rougeL"), "rouge_score")
 
 
@@ -54,8 +59,7 @@ class EvaluationConfig(Section):
     @classmethod
     def _names_are_free(cls, functions: dict[str, Target]) -> dict[str, Target]:
         for name in functions:
-            # ROUGE came after the first release, whose users may have functions of its names.
-            if name in (*METRICS, "loss", "runtime") and not name.startswith("rouge"):
+            if name in (*METRICS, "loss", "runtime") and name not in _LATER_METRICS:
                 raise ValueError(f"eval_{name} is one of hftrain's own metrics. Give your function another name.")
         return functions
 

@@ -5,6 +5,7 @@ import numbers
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,10 @@ import numpy as np
 from accelerate.utils import broadcast_object_list, gather_object
 from transformers.integrations import is_deepspeed_zero3_enabled
 
+from hftrain.chat.calls import UNREADABLE, calls_in, uses_tools
+from hftrain.chat.expected_calls import ExpectedCalls
 from hftrain.chat.prompts import Question
+from hftrain.chat.reasoning import after_reasoning
 from hftrain.config.calling import UserFunction
 from hftrain.config.evaluation import EvaluationConfig
 from hftrain.config.schema import Config
@@ -25,7 +29,7 @@ from hftrain.errors import UserError
 from hftrain.evaluation import scores
 from hftrain.generation.sampling import Reply, generate
 from hftrain.models.kinds import kind_of
-from hftrain.records import Example, Record
+from hftrain.records import BadRow, Example, Record, RowError
 from hftrain.rows.purpose import purpose_of
 
 _UNKNOWN_REPLY_TOKENS = 256
@@ -76,7 +80,13 @@ class ReplyMetrics:
             function.check(["prompt", "row"], ["reply", "reference"])
         self._groups = [list(map(encoder.ask_or_refuse, group)) for group in groups]
         self.questions = [group[0] for group in self._groups]
+        """One for each group, and then those that only `tool_calls` scores."""
+        self._references = [[self.prompts.whole_reference(each) or "" for each in group] for group in self._groups]
         self._check_questions()
+        self._expected: list[ExpectedCalls] = []
+        if "tool_calls" in settings.metrics:
+            self.questions += [encoder.ask_or_refuse(part) for group in groups for part in _up_to_each_call(group[0])]
+            self._expected = self._expected_calls()
         self.max_new_tokens = settings.max_new_tokens or length or self._reference_tokens()
 
     def _check_questions(self) -> None:
@@ -86,21 +96,36 @@ class ReplyMetrics:
                 "parts with data.columns.prompt= and data.columns.completion=, or remove evaluation.metrics."
             )
         for name in (name for name in self.settings.metrics if name not in _NEED_NO_REFERENCE):
-            for question in chain(*self._groups):
+            for question, reference in zip(chain(*self._groups), chain(*self._references), strict=True):
                 if question.reference is None:
                     raise UserError(
                         f"{question.record.place}: {name} needs a reference answer, and this row has none. Name its "
                         "column with data.columns.completion=."
                     )
-                if name == "final_number" and scores.last_number(question.reference) is None:
+                if name == "final_number" and scores.last_number(reference) is None:
                     raise UserError(
                         f"{question.record.place}: final_number needs a number in the reference answer, and this row "
                         "has none. Mend the row, or choose another metric."
                     )
 
+    def _expected_calls(self) -> list[ExpectedCalls]:
+        expected = []
+        for question in self.questions:
+            try:
+                expected.append(ExpectedCalls.of(question, self.prompts))
+            except BadRow as cause:
+                raise RowError(question.record.place, cause) from None
+        if not any(each.calls for each in expected):
+            log.warning("No held-out answer has a tool call, so tool_calls only measures that the model makes none.")
+        if not self.prompts.calls.can_read:
+            log.warning("%s, so tool_calls compares whole replies as text.", UNREADABLE)
+        return expected
+
     def _reference_tokens(self) -> int:
         """Room for a reply that is somewhat longer than any reference."""
-        answers = [_whole_answer(question) for question in chain(*self._groups) if question.reference is not None]
+        asked = [*chain(*self._groups), *self.questions[len(self._groups) :]]
+        answers = [_whole_answer(question) for question in asked if question.reference is not None]
+        answers += [self.prompts.whole_reference(question) or "" for question in asked if question.answer]
         ids = self.prompts.tokenizer(answers, add_special_tokens=False)["input_ids"] if answers else None
         return max(map(len, ids)) * 3 // 2 + 8 if ids else _UNKNOWN_REPLY_TOKENS
 
@@ -140,22 +165,36 @@ class ReplyMetrics:
         return [
             {
                 "prompt": self.questions[index].text,
-                "reference": self.questions[index].reference,
+                "reference": self.prompts.whole_reference(self.questions[index]),
                 "reply": self.prompts.decode(replies[index].ids),
                 "base_reply": self.prompts.decode(base_replies[index].ids) if base_replies else None,
             }
+            | self._sample_calls(self.questions[index], replies[index])
             | preview_of(self.encoder, {"pictures": getattr(self.questions[index].ids, "pictures", [])})
             for index in (number * len(replies) // count for number in range(count))
         ]
 
+    def _sample_calls(self, question: Question, reply: Reply) -> dict[str, Any]:
+        if not uses_tools(question.record):
+            return {}
+        expected = calls_in(question.answer)
+        made = self.prompts.calls.read(self.prompts.decode(reply.ids), question.record.tools, expected)
+        return {"reference_tool_calls": expected, "tool_calls": made.shown}
+
     def _score(self, replies: Sequence[Reply]) -> dict[str, float]:
-        references = [[question.reference or "" for question in group] for group in self._groups]
-        texts = [self.prompts.decode(reply.ids) for reply in replies]
-        texts = [_without_reasoning(text, own[0]) for text, own in zip(texts, references, strict=True)]
+        whole = [self.prompts.decode(reply.ids) for reply in replies]
+        texts, references = [], []
+        for text, group, written in zip(whole, self._groups, self._references, strict=False):
+            has_calls = group[0].answer is not None  # Its reference is then the whole answer, with any reasoning.
+            texts.append(after_reasoning(text).strip() if has_calls else _without_reasoning(text, written[0]))
+            references.append([after_reasoning(each).strip() for each in written] if has_calls else written)
         results = {}
         for name in self.settings.metrics:
             if name == "stop_rate":
-                results[name] = fmean(reply.stopped for reply in replies)
+                results[name] = fmean(reply.stopped for reply in replies[: len(texts)])
+            elif name == "tool_calls":
+                judged = zip(self._expected, whole, strict=True)
+                results[name] = fmean(expected.score(text, self.prompts.tokenizer) for expected, text in judged)
             elif name in ("chrf", "bleu"):
                 results[name] = getattr(scores, name)(texts, references)
             elif name.startswith("rouge"):
@@ -193,6 +232,14 @@ def _sample(groups: Iterable[list[Record]], limit: int | None) -> list[list[Reco
         elif (slot := rng.randint(0, index)) < limit:
             kept[slot] = (index, group)
     return [group for _, group in sorted(kept, key=lambda pair: pair[0])]
+
+
+def _up_to_each_call(record: Record) -> list[Record]:
+    """The chat up to each earlier answer that has calls. Most chats end with words about what the tools returned."""
+    chat = record.messages or []
+    earlier = enumerate(chat if record.chosen else chat[:-1])
+    ends = [at + 1 for at, turn in earlier if at and calls_in(turn) and turn.get("weight", 1)]
+    return [replace(record, messages=chat[:end], chosen=None, rejected=None) for end in ends]
 
 
 def _whole_answer(question: Question) -> str:

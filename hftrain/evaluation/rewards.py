@@ -1,7 +1,10 @@
 """Reward functions for GRPO. Each scores a list of completions, and names the other lists that it needs."""
 
 import re
+from typing import Any
 
+from hftrain.chat.expected_calls import ExpectedCalls
+from hftrain.chat.tokens import decode
 from hftrain.errors import UserError
 from hftrain.evaluation import scores
 
@@ -21,6 +24,30 @@ def final_number(completions: list[str], reference: list[str | None]) -> list[fl
 def valid_json(completions: list[str]) -> list[float]:
     """1 if the whole completion is a JSON object or array."""
     return [scores.valid_json(completion) for completion in completions]
+
+
+def tool_calls(
+    completions: list[str],
+    completion_ids: list[list[int]] | None = None,
+    expected_calls: list[str] | None = None,
+    tokenizer: Any = None,
+) -> list[float]:
+    """1 if the completion makes the calls of the row's answer, and no other. `PromptEncoder` adds `expected_calls`."""
+    if completions and not expected_calls:
+        raise UserError(
+            "The tool_calls reward has no calls to compare with. Name it in trainer.rewards.NAME._target_, and leave "
+            "method.encoder as it is."
+        )
+    expected = list(map(ExpectedCalls.from_json, expected_calls or []))
+    if tokenizer is not None and completion_ids is not None:  # `completions` lack the special tokens.
+        replies = [ids[:-1] if ids[-1:] == [tokenizer.eos_token_id] else ids for ids in completion_ids]
+        completions = [decode(tokenizer, ids) for ids in replies]
+    elif any(each.has_special_tokens for each in expected):
+        raise UserError(
+            "This chat template marks calls with special tokens, which `completions` lack. Give the tool_calls reward "
+            "`completion_ids` and `tokenizer` too."
+        )
+    return [each.score(completion, tokenizer) for each, completion in zip(expected, completions, strict=True)]
 
 
 def regex(completions: list[str], pattern: str) -> list[float]:

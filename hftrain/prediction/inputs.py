@@ -12,7 +12,7 @@ from hftrain.records import Record
 from hftrain.rows.purpose import purpose_of
 from hftrain.saved import SavedModel
 
-_ROWS_TO_COMPARE = 200
+ROWS_TO_COMPARE = 200
 _ANSWER_COLUMNS = ("completion", "reasoning", "label", "chosen", "rejected")
 
 
@@ -22,7 +22,7 @@ def use_trained_system_prompt(saved: SavedModel) -> None:
     if data.system or not data.train or "data.system" in saved.overridden:
         return
     try:
-        records = islice(read_records(data, purpose=purpose_of(saved.config.method)), _ROWS_TO_COMPARE)
+        records = islice(read_records(data, purpose=purpose_of(saved.config.method)), ROWS_TO_COMPARE)
         turns = [
             record.messages[0] if record.messages else {"role": "system", "content": record.system}
             for record in records
@@ -85,7 +85,7 @@ def _with_columns(source: Source, choices: list[Columns], usual: Columns) -> Sou
     candidates = [replace(source, config=source.config.model_copy(update={"columns": columns})) for columns in choices]
     good_rows = []
     for candidate in candidates:
-        if not (rows := [row for _, _, row in islice(candidate.read(), _ROWS_TO_COMPARE)]):
+        if not (rows := [row for _, _, row in islice(candidate.read(), ROWS_TO_COMPARE)]):
             raise UserError(f"{source.label} has no rows.")
         good_rows.append(sum(isinstance(row, Record) for row in rows))
         if good_rows[-1] == len(rows):

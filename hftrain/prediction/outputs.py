@@ -28,7 +28,7 @@ Rows = Sequence[tuple[Record, list[Example]]]
 
 
 class ModelOutputs:
-    def __init__(self, saved: SavedModel, encoder: Encoder) -> None:
+    def __init__(self, saved: SavedModel, encoder: Encoder, shows_calls: bool = False) -> None:
         check_launch()
         if is_sharded():
             raise UserError("hftrain predict runs on one process, or on several with accelerate_configs/ddp.yaml.")
@@ -49,7 +49,8 @@ class ModelOutputs:
         self.limits = Limits(tokens, encoder.examples_a_pass, alone_from=rope_boundary(self.model) + 1)
         swaps_layers = saved.config.packing.enabled and not self.generates
         self.fast_layers = checked_layers(self.model) if swaps_layers else FastLayers()
-        self._cut = 0
+        self._shows_calls = shows_calls
+        self._cut = self._broken = 0
 
     def predict(self, rows: Rows, advance: Callable[[int], None]) -> list[dict[str, Any]]:
         """Every rank gets every row's prediction. `advance` is told how many rows have just been done."""
@@ -65,11 +66,19 @@ class ModelOutputs:
             waiting.setdefault(at, {})[number] = output
             if len(waiting[at]) == len(rows[at][1]):  # Predict now, to free the logits.
                 done[at] = self.encoder.predict(*rows[at], [each for _, each in sorted(waiting.pop(at).items())])
+                done[at] = self._calls(rows[at][0], output) | done[at] if self._shows_calls else done[at]
                 advance(0 if self.generates else world_size())
         done = dict(_from_all_ranks(list(done.items())))
         return [done.get(at, {}) for at in range(len(rows))]
 
-    def warn_of_cut_replies(self) -> None:
+    def _calls(self, record: Record, output: dict[str, Any]) -> dict[str, Any]:
+        parsed = self.encoder.prompter.calls.read(output["text"], record.tools)
+        self._broken += parsed.is_broken
+        return {"tool_calls": parsed.shown}
+
+    def warn_of_lost_replies(self) -> None:
+        if broken := sum(_from_all_ranks([self._broken])):
+            log.warning("%d replies have a tool call that cannot be read, so their tool_calls is null.", broken)
         if cut := sum(_from_all_ranks([self._cut])):
             log.warning(
                 "%d replies were cut at --max-new-tokens %d, or at the model's context.", cut, self.max_new_tokens

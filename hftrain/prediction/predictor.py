@@ -4,11 +4,13 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from itertools import islice
 from typing import Any
 
+from hftrain.chat.calls import UNREADABLE, uses_tools
 from hftrain.console import log
 from hftrain.data.sources import Source
 from hftrain.data.tally import holds_chats
 from hftrain.errors import UserError
 from hftrain.prediction.inputs import input_sources, trained_columns, use_trained_system_prompt
+from hftrain.prediction.tools import was_trained_with_tools
 from hftrain.progress import counting
 from hftrain.readers.files import suffix
 from hftrain.records import IGNORE, BadRow, Example, Record, RowError
@@ -43,8 +45,13 @@ class Predictor:
         self.encoder = saved.load_encoder()
         summary = saved.data_summary()
         self._continues_texts = "sources" in summary and not holds_chats(summary, purpose_of(saved.config.method))
+        self._has_tools = was_trained_with_tools(saved)
         self.total, names = self._survey()
-        self._added = _free_names(self.encoder.prediction_columns, names)
+        self._shows_calls = self._has_tools and saved.kind.generates and not saved.kind.reads_source
+        if self._shows_calls and not self.encoder.prompter.calls.can_read:
+            log.warning("%s, so there is no column 'tool_calls'.", UNREADABLE)
+            self._shows_calls = False
+        self._added = _free_names([*self.encoder.prediction_columns, *["tool_calls"] * self._shows_calls], names)
         self.columns = [*names, *self._added.values()]
         """Of the output."""
 
@@ -52,13 +59,13 @@ class Predictor:
         """Under a launcher, every process must go through all of them. Each computes its share."""
         from hftrain.prediction.outputs import ModelOutputs
 
-        model = ModelOutputs(self.saved, self.encoder)
+        model = ModelOutputs(self.saved, self.encoder, self._shows_calls)
         with counting("Predicting", self.total) as advance:
             for batch in self._batches():
                 predictions = model.predict(batch, advance)
                 for (record, _), prediction in zip(batch, predictions, strict=True):
                     yield record.columns | {shown: prediction.get(name) for name, shown in self._added.items()}
-        model.warn_of_cut_replies()
+        model.warn_of_lost_replies()
 
     def _survey(self) -> tuple[int, list[str]]:
         """The number of rows and their columns. What will be cut or left out is told now, before the long part."""
@@ -68,6 +75,7 @@ class Predictor:
             total += len(batch)
             for record, inputs in batch:
                 usable += bool(inputs)
+                self._has_tools |= uses_tools(record)
                 names |= dict.fromkeys(record.columns)
         lines = count_lines(self.encoder.counts, self.encoder.max_length)
         if not usable:
