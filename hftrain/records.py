@@ -17,6 +17,8 @@ class MediaPart(TypedDict):
     type: Literal["image", "audio"]
     source: "str | bytes | MediaFile"
     """A path, URL or data URL, or a file's bytes; for a vision-language model, the file. Nothing has been decoded."""
+    index: NotRequired[int]
+    """While a row is read: which picture of its column an empty part stands for."""
 
 
 @dataclass(frozen=True)

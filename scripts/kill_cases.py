@@ -40,6 +40,7 @@ CASES = {
     "classify_image": ("single ddp", "model.config.hidden_dropout_prob=0.1"),
     "transcribe": ("single", "model.config.dropout=0.1"),
     "vision": ("single ddp zero3", "model.config.text_config.attention_dropout=0.1 packing.token_budget=64"),
+    "distill": ("single ddp", f"{_LORA} trainer.answers=student trainer.max_new_tokens=4 trainer.label_weight=0.5"),
     "mlm_u": ("single", _BERT_DROPOUT),
     "contraclm": ("single", "trainer.views=two_passes"),
     "dpo-sync": ("single zero3", f"{_SYNC} {_DROPOUT} {_EMA}"),

@@ -135,7 +135,7 @@ def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
         is_choice = not isinstance(entry, dict) or name in choices(group)  # A file may define a method of its own.
         if is_choice and group == "method" and isinstance(entry, dict):
             trainer = from_file.get("trainer")
-            is_choice = not defines_own_method(entry, isinstance(trainer, dict) and "_target_" in trainer)
+            is_choice = not defines_own_method(entry, trainer.get("_target_") if isinstance(trainer, dict) else None)
         if name is not None and group not in chosen and is_choice:
             chosen[group] = name
             overrides.insert(0, f"{group}={name}")

@@ -135,6 +135,8 @@ class DataConfig(ReadOptions):
     """Count and skip rows that cannot be read or encoded, instead of stopping at the first."""
     shuffle: bool = True
     """`false` keeps file order."""
+    rows_together: PositiveInt = 4
+    """For a vision-language model, a shuffle keeps up to so many rows about one picture together, to share its work."""
     streaming: bool = False
     """Read and tokenize the training data while training, with no cache. It needs `args.max_steps`."""
     shuffle_buffer: PositiveInt = 10_000

@@ -213,8 +213,10 @@
     model: {vision_tuning: frozen, processor_config: {}}
     data:
       columns: {image: null}
+      rows_together: 4
   earlier:
     base:
       model: {vision_tuning: text_only, processor_config: {}}
       data:
         columns: {image: null}
+        rows_together: 4

@@ -27,13 +27,16 @@ def own_file_wins(group: str, name: str) -> bool:
     return is_own and name not in history()[0][group]
 
 
-def defines_own_method(entry: dict[str, Any], names_trainer: bool) -> bool:
+def defines_own_method(entry: dict[str, Any], trainer: str | None) -> bool:
     """Whether a config's `method` is the user's, although a later release has a method of its name."""
     name = entry["name"]
     if name in history()[0]["method"] or own_file_wins("method", name):
         return False
-    names_code = entry.keys() & {"encoder", "arguments"} or names_trainer
-    return entry["model"] != method_file(name)["method"]["model"] if "model" in entry else bool(names_code)
+    ours = method_file(name)
+    if ours["method"]["model"] == "causal_lm":  # That is the default, so only the Trainer can tell the two apart.
+        return trainer not in (None, ours["trainer"]["_target_"])
+    names_code = entry.keys() & {"encoder", "arguments"} or trainer
+    return entry["model"] != ours["method"]["model"] if "model" in entry else bool(names_code)
 
 
 def _files(group: str) -> dict[str, Path]:

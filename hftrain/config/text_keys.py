@@ -11,7 +11,7 @@ from hftrain.config.roles import Key
 from hftrain.config.schema import Config
 
 # The schema does not know the arguments of a target or of TrainingArguments. These are text by their name.
-_ALSO_TEXT = re.compile(r"args\.(run_name|project)|trainer\.student|.*[._]revision")
+_ALSO_TEXT = re.compile(r"args\.(run_name|project)|trainer\.(student|teacher)|.*[._]revision")
 # These take text, but as a quantity or a choice: `1e3` seconds are 1000.
 _NOT_TEXT = ("time_limit", "checkpoints.every", "evaluation.metrics")
 

@@ -1,6 +1,6 @@
 """A vision-language model's own processor: the text that stands for a picture, and the inputs for its pixels."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -52,18 +52,37 @@ class PictureProcessor:
         try:
             own = processor_without_video(name, **options)
             images = own.image_processor
-        except (OSError, ValueError, TypeError, ImportError, AttributeError) as error:
+        except ImportError as error:
+            raise UserError(f"Cannot load the processor of '{name}': {' '.join(str(error).split())}") from error
+        except (OSError, ValueError, TypeError, AttributeError) as error:
             raise UserError(
                 f"model.name: cannot load the processor of '{name}': {str(error).strip().splitlines()[0]}\n"
                 "Name a model that was saved with its processor."
             ) from error
-        if changes := self.source.processor_config:
-            known = {*images.to_dict(), *images.valid_kwargs.__annotations__}
-            for key in sorted(changes.keys() - known):
+        if self.source.processor_config:
+            own.image_processor = self._changed(images, own._merge_kwargs()["images_kwargs"])
+        return own
+
+    def _changed(self, images: Any, overruled: Collection[str]) -> Any:
+        from hftrain.media.pictures import decode_picture, sample_picture
+
+        known = {*images.to_dict(), *images.valid_kwargs.__annotations__}
+        for key in self.source.processor_config:
+            if key not in known:
                 hint = did_you_mean(key, known, "model.processor_config.")
                 raise UserError(f"model.processor_config.{key} is not a setting of this model's processor.{hint}")
-            own.image_processor = type(images).from_dict(picture_settings(processor_files(self.source)))
-        return own
+            if key in overruled:
+                raise UserError(
+                    f"model.processor_config.{key} would have no effect: the processor overrules it. Remove it."
+                )
+        try:
+            changed = type(images).from_dict(picture_settings(processor_files(self.source)))
+            changed([[decode_picture(sample_picture())]])
+        except Exception as error:  # It checks no setting, and fails wherever one is used.
+            raise UserError(
+                f"model.processor_config: the processor cannot work with {self.source.processor_config}: {error}"
+            ) from error
+        return changed
 
     def spelling(self, picture: Any) -> Spelling:
         options = {"add_special_tokens": False, "return_text_replacement_offsets": True}

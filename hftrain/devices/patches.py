@@ -91,11 +91,15 @@ def accepting_no_video() -> Iterator[None]:
         checked.check_argument_for_proper_class = own
 
 
+class _NoVideo(dict[str, Any]):
+    num_frames = fps = None  # SmolVLM2's processor reads these for any chat.
+
+
 def processor_without_video(name: str, **options: Any) -> Any:
     from transformers import AutoProcessor
 
     with accepting_no_video():
-        return AutoProcessor.from_pretrained(name, video_processor={}, **options)
+        return AutoProcessor.from_pretrained(name, video_processor=_NoVideo(), **options)
 
 
 def keep_head_gathered(model: Any) -> None:

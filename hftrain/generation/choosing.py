@@ -1,5 +1,6 @@
 """How the next token is chosen from its logits."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -25,14 +26,14 @@ class Cuts:
         return logits
 
 
-def choose(logits: Tensor, temperature: float, cuts: Cuts, random: torch.Generator) -> Tensor:
+def choose(logits: Tensor, temperature: float, cuts: Cuts, randoms: Sequence[torch.Generator]) -> Tensor:
+    """Each row takes one number from its generator, which is on the CPU. Rows may share one."""
     if not temperature:
         return logits.argmax(-1)
     chances = cuts(logits.float() / temperature).softmax(-1)
-    if not chances.is_cpu:
-        return torch.multinomial(chances, 1, generator=random)[:, 0]
-    totals = chances.cumsum(-1)  # `multinomial` draws a number for every token, which takes a CPU far longer.
+    totals = chances.cumsum(-1)  # `multinomial` would draw a number for every token, which takes a CPU far longer.
     if not totals[:, -1].isfinite().all():
         raise RuntimeError("The model's probabilities are not finite.")
-    drawn = (1 - torch.rand((len(totals), 1), generator=random)) * totals[:, -1:]
+    drawn = 1 - torch.stack([torch.rand(1, generator=random) for random in randoms])
+    drawn = drawn.to(totals.device) * totals[:, -1:]
     return torch.searchsorted(totals, drawn)[:, 0]

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import Any
@@ -36,6 +36,23 @@ class Reply:
     stop: int | None = field(default=None, compare=False)
     """That token."""
 
+    @property
+    def with_stop(self) -> list[int]:
+        return self.ids if self.stop is None else [*self.ids, self.stop]
+
+
+@contextmanager
+def without_dropout(model: Any) -> Iterator[None]:
+    """Eval mode for a while. Calling `eval` would have transformers reset the layers that a step has swapped."""
+    training = [module for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
 
 def generate(
     model: Any,
@@ -44,7 +61,7 @@ def generate(
     max_new_tokens: int,
     batch_size: int = 32,
     temperature: float = 0.0,
-    seed: int = 0,
+    seed: int | Sequence[int] = 0,
     sharded: bool = False,
     on_token: Callable[[int], None] | None = None,
     on_batch: Callable[[int], None] | None = None,
@@ -55,13 +72,15 @@ def generate(
 ) -> list[Reply]:
     """A reply to each prompt, from a model in eval mode; greedy at temperature 0. No global random state is used.
 
+    With a `seed` for each prompt, its reply does not depend on the other prompts.
     With `sharded` weights (ZeRO-3, FSDP) every rank must call this, each with its own prompts or with none.
     `on_batch` is told how many prompts have just been answered. An encoder-decoder's replies follow `start`.
     `processor` makes the inputs for prompts that have pictures. With `copies`, each prompt is computed once, and gets
     so many replies in a row.
     """
     runner: Any = SourceRunner(model, sharded, start) if start else _Runner(model, sharded, processor)
-    random = torch.Generator(runner.device).manual_seed(seed)
+    randoms = [torch.Generator().manual_seed(each) for each in ([seed] if isinstance(seed, int) else seed)]
+    randoms *= len(prompts) if isinstance(seed, int) else 1
     counts = list(copies) or [1] * len(prompts)
     replies = [[Reply() for _ in range(count)] for count in counts]
     room = [runner.room(prompt, max_new_tokens) for prompt in prompts]
@@ -73,9 +92,9 @@ def generate(
         logits, longest = batch.next_logits(), max(len(prompts[row]) + room[row] for row in rows)
         if copies:
             logits = logits[batch.repeat([counts[row] for row in rows], longest)]
-        going = [(reply, room[row]) for row in rows for reply in replies[row]]
+        going = [(reply, row) for row in rows for reply in replies[row]]
         while True:
-            tokens = choose(logits, temperature, cuts or Cuts(), random)
+            tokens = choose(logits, temperature, cuts or Cuts(), [randoms[row] for _, row in going])
             for (reply, _), token in zip(going, tokens.tolist(), strict=True):
                 if token in stop_ids:
                     reply.stopped, reply.stop = True, token
@@ -83,7 +102,7 @@ def generate(
                     reply.ids.append(token)
                     if on_token:
                         on_token(token)
-            live = [at for at, (reply, limit) in enumerate(going) if not reply.stopped and len(reply.ids) < limit]
+            live = [at for at, (reply, row) in enumerate(going) if not reply.stopped and len(reply.ids) < room[row]]
             if not live:
                 return
             batch.extend(tokens, live)
@@ -241,7 +260,7 @@ class _Batch:
     def repeat(self, counts: list[int], longest: int) -> Tensor:
         """Continue each row so many times. Returns the old row of each new one."""
         rows = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts)).to(self.ids.device)
-        if self.cache is not None and self.runner.can_share(longest):
+        if self.cache is not None and self.runner.can_share(longest) and not self.runner.sharded:
             self.copies, self.cache = Copies(self.cache, self.mask, counts), None
         elif self.cache is not None:
             self.cache.reorder_cache(rows)

@@ -28,6 +28,10 @@ from hftrain.records import IGNORE, TURNED_OFF, BadRow, Example, Message, Record
 from hftrain.rows.hints import column_hint, override
 from hftrain.rows.unused import is_labelled_false
 
+# The kind of model, the encoder and the Trainer.
+_FOR_TEXT = ("causal_lm", "SftEncoder", "SftTrainer")
+_FOR_PICTURES = ("vision_language", "VisionEncoder", "VisionTrainer")
+
 
 class SftEncoder(Encoder):
     """Examples from chats, from documents, and from rows that are already tokens."""
@@ -71,9 +75,8 @@ class SftEncoder(Encoder):
         answers = [turn for turn in messages if turn["role"] == "assistant"]
         if not any(turn.get("weight", 1) or turn["weight"] is TURNED_OFF for turn in answers):
             known = {part: spec for part, spec in record.parts.items() if part == "prompt"}
-            raise BadRow(
-                f"it has no answer to train on. {column_hint(record.columns, ('prompt', 'completion'), known)}"
-            )
+            hint = column_hint(record.columns, ("prompt", "completion"), known, record.parts.get("image"))
+            raise BadRow(f"it has no answer to train on. {hint}")
         if "completion" not in record.parts and "prompt" in record.parts and not (record.chosen or record.values):
             raise BadRow(
                 "it has a prompt but no completion. If the prompt is a whole chat, with its answers, set "
@@ -189,17 +192,16 @@ class SftTrainer(StepTrainer):
     @classmethod
     def fit_config(cls, config: Config) -> None:
         """A method that has classes or columns of its own keeps them, and takes the model for a causal one."""
-        method, model = config.method, config.model
-        is_plain = cls is SftTrainer and locate(method.encoder, "method.encoder") is SftEncoder
-        if not is_plain or (method.model, method.columns) != ("causal_lm", "chats"):
+        method, model, trainer = config.method, config.model, config.trainer
+        chosen = (method.model, locate(method.encoder, "method.encoder").__qualname__, cls.__qualname__)
+        is_ours = method.encoder.startswith("hftrain.") and trainer.target.startswith("hftrain.")
+        if not is_ours or method.columns != "chats" or chosen not in (_FOR_TEXT, _FOR_PICTURES):
             return
-        if (
-            model.name
-            and not (model.target or config.dataset or config.tokenizer)
-            and sees_pictures(model, load_model_config(model))
-        ):
-            method.model, method.encoder = "vision_language", "hftrain.methods.vision_sft.VisionEncoder"
-            config.trainer.target = "hftrain.methods.vision_sft.VisionTrainer"
+        can_see = model.name and not (model.target or config.dataset or config.tokenizer)
+        wanted = _FOR_PICTURES if can_see and sees_pictures(model, load_model_config(model)) else _FOR_TEXT
+        if wanted != chosen:
+            module = __name__ if wanted == _FOR_TEXT else "hftrain.methods.vision_sft"
+            method.model, method.encoder, trainer.target = wanted[0], *(f"{module}.{name}" for name in wanted[1:])
 
     def prepare(self) -> None:
         super().prepare()

@@ -135,7 +135,7 @@ def load_weights(
         options.setdefault("device_map", "cpu")
     # Told that rank 0 loads, transformers leaves other ranks' new weights unset, even in a model that FSDP never sends.
     with loading(base), patch_environment(**{RANK_0_LOADS: False}), comparing_whole_weights():
-        model, report = kind.model_class.from_pretrained(
+        model, report = _class_under(adapter, revision, kind).from_pretrained(
             base, revision=base_revision, output_loading_info=True, **options
         )
     forget_unused_renamings(model)
@@ -152,6 +152,17 @@ def load_weights(
         with loading(name):
             kind.continue_head(model, model_json(settings_folder(adapter or base), "config.json", revision))
     return model
+
+
+def _class_under(adapter: str | None, revision: str | None, kind: ModelKind) -> Any:
+    """An adapter of a whole vision-language model does not fit a class for its text half, such as Qwen3.5's."""
+    made_for = (
+        (adapter_config(adapter, revision).get("auto_mapping") or {}).get("base_model_class") if adapter else None
+    )
+    whole = transformers.AutoModelForImageTextToText
+    return (
+        whole if kind.continues_text and made_for in whole._model_mapping._model_mapping.values() else kind.model_class
+    )
 
 
 def _with_adapter(model: Any, kind: ModelKind, adapter: str, revision: str | None, trainable: bool) -> Any:

@@ -11,12 +11,14 @@ from transformers import TrainerCallback
 from hftrain.config.schema import ModelConfig
 from hftrain.models.kinds import ModelKind
 from hftrain.models.source import CONFIG_CHANGES, adapter_base, model_json, resolve_model
+from hftrain.models.vision_language import VisionLanguage, save_processor
 
 
 class SaveModelSettings(TrainerCallback):
     """PEFT saves no stop tokens, classifier's labels or changes to the base model's config with an adapter."""
 
     def __init__(self, settings: ModelConfig, kind: ModelKind) -> None:
+        self.settings = settings
         self.has_new_head = kind.new_head and not settings.target
         name = None if settings.target else resolve_model(str(settings.name))
         inherited = (
@@ -35,9 +37,11 @@ class SaveModelSettings(TrainerCallback):
             model.config.pad_token_id = None
 
     def on_save(self, args: Any, state: Any, control: Any, model: Any = None, **kwargs: Any) -> None:
+        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+        if args.should_save and not self.settings.target and not VisionLanguage().why_unfit(model.config):
+            save_processor(self.settings, folder)  # Whatever the method, the model can still be given pictures.
         if not (args.should_save and isinstance(model, peft.PeftModel)):
             return
-        folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
         if self.changes:
             (folder / CONFIG_CHANGES).write_text(json.dumps(self.changes, indent=2))
         if settings := getattr(model, "generation_config", None):

@@ -28,6 +28,7 @@ from hftrain.models.merging import merged
 from hftrain.models.placement import device_map, is_sent_weights, shapes_only
 from hftrain.models.quantised import is_prequantised, keep_differentiable, qlora_settings
 from hftrain.models.source import resolve_model
+from hftrain.models.vision_language import vision_tower
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +112,14 @@ def _from_pretrained(plan: ModelPlan, args: Any, weights_from: str | Path | None
         model = _load_for_full_tuning(name, revision, plan, to_train and is_sent_weights(args), **options)
     if isinstance(model, peft.PeftModel):  # It is trained further, so the result needs only the original base model.
         _check_continuable(model, plan.peft, plan.new_token_ids)
+        _freeze(model, plan)
+        if plan.settings.vision_tuning == "trained" and not any(
+            w.requires_grad for w in (vision_tower(model) or model).parameters()
+        ):
+            raise UserError(
+                "The adapter to start from leaves the vision tower out. Remove model.vision_tuning, or merge it with "
+                "'hftrain export' and start from the result."
+            )
     else:
         grow_embeddings(model, plan.vocabulary)
         model = add_adapter(model, plan)
@@ -135,10 +144,15 @@ def _load_for_full_tuning(
     return load_weights(name, plan.kind, revision, True, **options)
 
 
-def add_adapter(model: Any, plan: ModelPlan) -> Any:
+def _freeze(model: Any, plan: ModelPlan) -> list[str]:
     frozen = plan.kind.frozen_modules(model, plan.settings)
     for name in frozen:
         model.get_submodule(name).requires_grad_(False)
+    return frozen
+
+
+def add_adapter(model: Any, plan: ModelPlan) -> Any:
+    frozen = _freeze(model, plan)
     if plan.peft.name == "none":
         return model
     options = {"task_type": plan.kind.peft_task if plan.settings.name else None} | lora_options(plan.peft)

@@ -33,8 +33,9 @@ class VisionLanguage(CausalLm):
         torch.manual_seed(torch.initial_seed())
 
     def frozen_modules(self, model: Any, settings: ModelConfig) -> list[str]:
-        tower = vision_tower(model) if settings.vision_tuning == "frozen" else None
-        return [name for name, module in model.named_modules() if module is tower]
+        """A tower for sound is never given any."""
+        towers = [_tower(model, "audio"), vision_tower(model) if settings.vision_tuning == "frozen" else None]
+        return [name for name, module in model.named_modules() if any(module is tower for tower in towers)]
 
     def usage(self, model_config: dict[str, Any], has_chat_template: bool, system: str | None) -> str:
         first = {"role": "system", "content": [{"type": "text", "text": system}]}
@@ -52,7 +53,13 @@ def sees_pictures(settings: ModelConfig, model_config: Any) -> bool:
     """Some families also have a class for text alone. Without a processor beside it, a model is taken for that."""
     if settings.vision_tuning == "text_only" or VisionLanguage().why_unfit(model_config):
         return False
-    return bool(CausalLm().why_unfit(model_config) or _processor_files(_folder(settings), settings.revision))
+    if CausalLm().why_unfit(model_config):
+        return True
+    classes = {kind.model_class._model_mapping[type(model_config)] for kind in (CausalLm(), VisionLanguage())}
+    # If that class is another, an adapter's base does not count: the adapter may be for the text class.
+    return bool(
+        _processor_files(*processor_source(settings) if len(classes) == 1 else (_folder(settings), settings.revision))
+    )
 
 
 def picture_token_id(model_config: Any) -> int | None:
@@ -62,8 +69,12 @@ def picture_token_id(model_config: Any) -> int | None:
 
 def vision_tower(model: Any) -> Any:
     """None if the model takes pixels straight into its language model."""
-    tower = model.get_encoder(modality="image")
-    return None if model.get_input_embeddings() in tower.modules() else tower
+    return _tower(model, "image")
+
+
+def _tower(model: Any, modality: str) -> Any:
+    tower = model.get_encoder(modality=modality)
+    return None if tower is None or model.get_input_embeddings() in tower.modules() else tower
 
 
 def processor_source(settings: ModelConfig) -> tuple[str, str | None]:
@@ -77,7 +88,9 @@ def processor_source(settings: ModelConfig) -> tuple[str, str | None]:
 def processor_files(settings: ModelConfig) -> Files:
     """The processor's settings, with `model.processor_config`. Reading them needs no library for pictures."""
     files = _processor_files(*processor_source(settings))
-    picture_settings(files).update(settings.processor_config)
+    saved = picture_settings(files)
+    for key, value in settings.processor_config.items():
+        saved[key] = saved[key] | value if type(saved.get(key)) is type(value) is dict else value
     return files
 
 

@@ -46,7 +46,7 @@ class Forward:
             logits = outputs["logits"].flatten(0, 1)[sources]
             losses = functional.cross_entropy(logits.float(), targets, reduction="none")
         else:
-            with self.head_replaced(lambda hidden, own: self._head_losses(hidden[sources], own, targets, summed)):
+            with self.head_replaced(lambda hidden, own: self.head_losses(batch, hidden[sources], own, targets, summed)):
                 outputs = self.call(model, batch)
             losses = outputs["logits"].flatten()  # The replaced head's output.
         if summed and model.training and isinstance(balance := outputs.get("aux_loss"), Tensor):
@@ -97,11 +97,8 @@ class Forward:
     def tensor(self, array: Any) -> Tensor:
         return to_device(array, self.device)
 
-    @cached_property
-    def _dynamic_ropes(self) -> list[nn.Module]:
-        return [layer for layer in self.module.modules() if "dynamic" in str(vars(layer).get("rope_type"))]
-
-    def _head_losses(self, hidden: Tensor, own: Any, targets: Tensor, summed: bool) -> Tensor:
+    def head_losses(self, batch: Batch, hidden: Tensor, own: Any, targets: Tensor, summed: bool) -> Tensor:
+        """From the states that predict the batch's targets. `own` is the head's own forward."""
         assert self.transform
         head = self.module.get_output_embeddings()
         is_plain = type(head) is nn.Linear and head.bias is None
@@ -110,3 +107,7 @@ class Forward:
         # Sharded ranks must call the head's inner modules equally often.
         size = len(targets) if self.sharded else chunk_size(self.vocabulary, self.device)
         return module_losses(hidden, own, targets, self.transform, size)[:, None]
+
+    @cached_property
+    def _dynamic_ropes(self) -> list[nn.Module]:
+        return [layer for layer in self.module.modules() if "dynamic" in str(vars(layer).get("rope_type"))]

@@ -32,7 +32,10 @@ def snippet(folder: Path, name: str, kind: ModelKind, settings: ModelConfig, sys
         classes.add("AutoTokenizer")
         lines.append(f"tokenizer = AutoTokenizer.from_pretrained(name{trust})")
     if (folder / "adapter_config.json").is_file():
-        peft_class = auto_class.replace("Auto", "AutoPeft") if kind.peft_task else "AutoPeftModel"
+        has_task = kind.peft_task and not (
+            kind.continues_text and read_json(folder / "adapter_config.json").get("auto_mapping")
+        )
+        peft_class = auto_class.replace("Auto", "AutoPeft") if has_task else "AutoPeftModel"
         imports.append(f"from peft import {peft_class}")
         classes.remove(auto_class)
         # PEFT loads the base model with its own config and stop ids, so whatever was trained differently is named.

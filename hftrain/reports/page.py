@@ -2,7 +2,8 @@
 
 import json
 import os.path
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,22 @@ from hftrain.reports.gallery import preview_tag
 from hftrain.reports.marked_text import colour_number, pieces
 from hftrain.rows.reasons import count_lines
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
-from hftrain.runs.quality import EVALUATION, quality_scores
+from hftrain.runs.quality import EVALUATION, SAMPLES, quality_scores
 from hftrain.runs.secrets import redact
 from hftrain.runs.stored import RunJson
 
 _TRAINING_CURVES = {
+    "reward": "Reward",
     "loss": "Training loss",
     "eval_loss": "Held-out loss",
     "learning_rate": "Learning rate",
     "tokens_per_second": "Tokens per second",
     "grad_norm": "Gradient norm",
-    "reward": "Reward",
+    "completions/mean_length": "Tokens in a completion",
+    "completions/clipped_ratio": "Share of completions that are cut off",
+    "frac_reward_zero_std": "Share of prompts whose rewards are all alike",
 }
+_ONE_REWARD = re.compile(r"rewards/(.+)/mean")
 _MAIN_SETTINGS = ("model.name", "method.name", "peft.name", "train_batch_size", "args.learning_rate")
 # Left out even where runs differ: hooks and trackers often hold private addresses.
 _UNSHOWN_SETTINGS = ("output_dir", "hooks.", "tracking.", "slurm.")
@@ -43,6 +48,7 @@ class RunView:
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
     evaluation: dict[str, Any]
+    sampled: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def restarts(self) -> list[int]:
@@ -96,7 +102,18 @@ def _read(folder: Path, name: str) -> RunView:
     for before, row in pairwise(row for row in rows if "num_tokens" in row):  # TRL logs only the running total.
         if (seconds := row["elapsed"] - before["elapsed"]) > 0:
             row.setdefault("tokens_per_second", (row["num_tokens"] - before["num_tokens"]) / seconds)
-    return RunView(name, state, flatten(redact(read_config(folder))), rows, evaluation)
+    return RunView(name, state, flatten(redact(read_config(folder))), rows, evaluation, _sampled(folder))
+
+
+def _sampled(folder: Path) -> list[dict[str, Any]]:
+    try:
+        saved = json.loads((folder / SAMPLES).read_bytes())
+        return [each for each in saved if each["best"].keys() == each["worst"].keys() == {"text", "reward"}]
+    except FileNotFoundError:
+        return []
+    except (ValueError, TypeError, KeyError, AttributeError):
+        log.warning("%s is damaged, so it is left out.", folder / SAMPLES)
+        return []
 
 
 def _settings(runs: list[RunView]) -> list[str]:
@@ -108,7 +125,15 @@ def _settings(runs: list[RunView]) -> list[str]:
 
 def _charts(runs: list[RunView]) -> list[str]:
     others = {name: name for run in runs for row in run.rows for name in quality_scores(row)}
-    first = {key: _TRAINING_CURVES[key] for key in ("loss", "eval_loss")}
+    rewards = {
+        key: f"Reward: {found[1]}"
+        for run in runs
+        for row in run.rows
+        for key in row
+        if (found := _ONE_REWARD.fullmatch(key))
+    }
+    first = {"reward": "Reward"} | (rewards if len(rewards) > 1 else {})
+    first |= {key: _TRAINING_CURVES[key] for key in ("loss", "eval_loss")}
     marks = sorted({step for run in runs for step in run.restarts})
     charts = []
     for key, title in (first | others | _TRAINING_CURVES).items():

@@ -27,16 +27,22 @@ _PLACEHOLDER = "COLUMN"
 _TAG_COLUMNS = ("tags", "ner_tags", "ner", "label", "labels", "entities", "ents", "spans", "annotations")
 
 
-def column_hint(row: dict[str, Any], needs: tuple[str, ...], known: dict[str, str] | None = None) -> str:
-    """The columns that a row has, and overrides that give the parts it needs. `known` is `data.columns` so far."""
+def column_hint(
+    row: dict[str, Any], needs: tuple[str, ...], known: dict[str, str] | None = None, picture: str | None = None
+) -> str:
+    """The columns that a row has, and overrides that give the parts it needs.
+
+    `known` is `data.columns` so far, and `picture` a column that has been read as the row's pictures.
+    """
     row = {name: structure_in(value) or value for name, value in row.items()}
     fields = dict(list(leaves(row).items())[:30])
     usual = {name for names in ALIASES.values() for name in names}
     if missing := [name for name in row if row[name] is None and plain_name(name) in usual]:
         return f"Its '{missing[0]}' is null."
     listing = f"The columns are: {', '.join(name[:40] for name in fields)}."
-    if media := [name for name, value in row.items() if is_media(name, value)]:
+    if media := [name for name, value in row.items() if is_media(name, value) and name != picture]:
         return f"{listing} '{media[0]}' holds a picture or a sound, and {TEXT_ONLY}."
+    fields = {name: value for name, value in fields.items() if name.partition(".")[0] != picture}
     chats = [name for name, value in fields.items() if is_chat(value) and len(value) > 1]
     if len(chats) == 1 and "completion" in needs and not known:
         return f"{listing} Say which is the chat, as in {override('messages', chats[0])}"

@@ -8,7 +8,8 @@ from hftrain.rows.cells import is_empty, snake_name
 from hftrain.rows.reading import Keys
 
 TEXT_ONLY = (
-    "this run trains on text only (see method=classify_image, method=transcribe, and sft on a vision-language model)"
+    "most models take text only (pictures need method=classify_image, or sft on a vision-language model, for which "
+    "data.columns.image names their column; sound needs method=transcribe)"
 )
 _ENDINGS = r"s?(_?(\d+|urls?|paths?|files?|bytes|base64))?"
 _NAME = re.compile(rf"(image|img|audio|video){_ENDINGS}|pixel_values|input_features")
@@ -36,7 +37,8 @@ def read_media(part_type: str, keys: Keys) -> MediaPart:
     if kind not in ("image", "audio"):
         raise BadRow(f"it has a part of type '{mime or part_type}'. A message may hold only text, images and audio.")
     if not source and kind == "image" and keys.reading.pictures and not keys.holds_more("index"):
-        return {"type": "image", "source": ""}  # It marks the place of a picture in the row's own column.
+        place: MediaPart = {"type": "image", "source": ""}  # For a picture in the row's own column.
+        return place | {"index": index} if isinstance(index := keys.take("index"), int) else place
     if not source:
         raise BadRow(f"its {kind} part has no path, URL or base64 data. Put one in the part, as its 'url' or 'path'.")
     return {"type": "image" if kind == "image" else "audio", "source": source}

@@ -18,7 +18,7 @@ MARK = "<image>"
 _MARK = re.compile(rf"{MARK}\n?|\n{MARK}\Z")
 _COLUMNS = re.compile(r"(image|img|picture|photo|screenshot)s?(_?(path|file|url|bytes)s?)?")
 _FILE_COLUMNS = ("file_name", "file_names", "filename", "file", "path")
-_CAPTIONS = ("caption", *ALIASES["completion"], "label", "description")
+_CAPTIONS = ("caption", *ALIASES["completion"], "label", "description", "text")
 
 
 def find_parts_with_picture(row: dict[str, Any], named: dict[str, str], purpose: Purpose) -> dict[str, str] | None:
@@ -65,15 +65,28 @@ def with_pictures(messages: list[Message], cell: Any, column: str | None, readin
         messages = [*messages[:at], {"role": "user", "content": ""}, *messages[at:]]
     if column is not None and not reading.literal:
         messages = [turn if turn["role"] == "assistant" else _with_parts(turn, _unmarked(turn)) for turn in messages]
-    elif not reading.literal and any(MARK in turn["content"] for turn in messages):
+    elif not reading.literal and any(MARK in turn["content"] or "</img>" in turn["content"] for turn in messages):
         reading.notes.add("mark_without_picture")
-    places = sum(part["type"] == "image" and not part["source"] for turn in messages for part in parts_of(turn))
-    if listed and not places:
+    images = [part for turn in messages for part in parts_of(turn) if part["type"] == "image"]
+    places = [part for part in images if not part["source"]]
+    if listed and images and not places:
+        if listed != [part["source"] for part in images]:  # Some exports have each picture in both.
+            raise BadRow(
+                f"its messages have pictures, and '{column}' has others. Mark their places with {MARK}, or set "
+                f"data.ignore={column}."
+            )
+    elif listed and not places:
         at = next(at for at, turn in enumerate(messages) if turn["role"] == "user")
         empty: list[TextPart | MediaPart] = [{"type": "image", "source": ""} for _ in listed]
         messages = [*messages[:at], _with_parts(messages[at], empty + parts_of(messages[at])), *messages[at + 1 :]]
-    elif places != len(listed):
-        raise BadRow(_miscounted(places, len(listed), column))
+    elif (order := [part.get("index", at) for at, part in enumerate(places)]) and {*order} == {*range(len(listed))}:
+        listed = [listed[at] for at in order]
+    elif places or listed:
+        raise BadRow(
+            _miscounted(len(places), len(listed), column)
+            if len(places) != len(listed)
+            else f"its image parts have the indices {order}. Count them from 0."
+        )
     waiting = iter(listed)
     return [_with_files(turn, waiting, column or "image", reading) if "parts" in turn else turn for turn in messages]
 

@@ -19,7 +19,7 @@ _LOSSES = {
     "lost_character": "lost {detail}, which the vocabulary lacks (model.new_tokens adds a character to it)",
     "special_tokens_in_target": "with special tokens in the target, which are trained but left out of predictions",
     "special_tokens_as_text": "with special-token strings, kept as text (see data.special_tokens=parse)",
-    "mark_without_picture": "with <image> but no column of pictures, so it stays text (data.columns.image names one)",
+    "mark_without_picture": "with <image> or <img> but no column of pictures, so that stays text",
     "list_as_json": "with a list written as its JSON text (data.columns takes its first item as NAME.0)",
     "template_omits_earlier_answer": "with words of an earlier answer that the chat template leaves out",
     "template_omits_schema": "with parts of a tool's schema that the chat template leaves out",

@@ -39,6 +39,10 @@ class ProgressReport(TrainerCallback):
         place = f"step {state.global_step}/{state.max_steps}"
         if "loss" in logs:
             self.figures = [f"loss {logs['loss']:.4f}"]
+            if logs.get("reward") is not None:
+                self.figures.append(f"reward {logs['reward']:.3f}")
+            if "completions/mean_length" in logs:
+                self.figures.append(f"length {logs['completions/mean_length']:.1f}")
             if "learning_rate" in logs:
                 self.figures.append(f"lr {logs['learning_rate']:.2e}")
             if "tokens_per_second" in logs:

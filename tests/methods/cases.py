@@ -13,7 +13,8 @@ from hftrain.build import build_trainer, plan_job
 from hftrain.config.compose import load_config
 from tests import tiny
 
-METHODS = ["sft", "classify", "contraclm", "mlm_u", "dpo", "kto", "reward", "grpo", "rlt"]
+RELEASED = ["sft", "classify", "contraclm", "mlm_u", "dpo", "kto", "reward", "grpo", "rlt"]
+METHODS = [*RELEASED, "distill"]
 COLOURS, ANIMALS = tiny.WORDS[:3], tiny.WORDS[3:6]
 
 
@@ -46,6 +47,7 @@ def rows(method, count, seed=0):
         made.append(
             {
                 "sft": {"prompt": text, "completion": good},
+                "distill": {"prompt": text, "completion": good},
                 "classify": {"text": text, "label": label},
                 "contraclm": {"text": text},
                 "mlm_u": {"text": text},
@@ -69,6 +71,7 @@ def overrides(method, folder, llama, bert):
         "contraclm": ["trainer.views=hidden_dropout"],
         "grpo": [*sampling, "trainer.rewards.words._target_=tests.methods.cases.letters"],
         "rlt": [*sampling, f"trainer.student={llama}"],
+        "distill": [f"trainer.teacher={llama}", "trainer.label_weight=0.5"],
     }
     return [
         f"method={method}",

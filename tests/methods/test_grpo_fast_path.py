@@ -25,7 +25,7 @@ def fixed_completions(monkeypatch):
     def complete(trainer, prompts, *_):
         rng = random.Random(trainer.state.global_step)
         made = [[rng.choice([70, 71, 20, 21]) for _ in range(rng.randint(0, 4))] for _ in prompts]
-        return [(ids + [2])[:4] for ids in [[70, 20]] * 4 + made[4:]], None, None
+        return [[*ids, 2][:4] for ids in [[70, 20]] * 4 + made[4:]], None, None
 
     monkeypatch.setattr(GrpoTrainer, "_generate_single_turn", complete)
 
@@ -55,6 +55,13 @@ def test_the_loss_and_the_gradients_are_trls(settings, case, fixed_completions, 
         assert found.keys() == expected.keys() and expected["grad_norm"] > 1e-3
         for key in expected.keys() - {"entropy", "elapsed", "step_time"}:
             assert found[key] == pytest.approx(expected[key], rel=1e-3, abs=1e-5), key
+
+
+def test_rlt_gives_the_same_rewards_and_weights(case, fixed_completions, tmp_path):
+    words = [*case("rlt"), *SGD, "packing.token_budget=128", "args.max_steps=2"]
+    fast, plain = hftrain.train(words), hftrain.train([*words, "packing.enabled=false", f"output_dir={tmp_path / 'b'}"])
+    torch.testing.assert_close(cases.weights(fast.model_dir), cases.weights(plain.model_dir), rtol=1e-3, atol=1e-4)
+    assert fast.metrics["reward"] == pytest.approx(plain.metrics["reward"], rel=1e-4)
 
 
 @pytest.mark.parametrize("beta", [0, 0.1])
@@ -116,6 +123,6 @@ def test_copies_of_a_prompt_get_the_logits_of_the_plain_model(family, shared, mo
 )
 def test_tokens_are_drawn_at_their_chances(cuts, chances):
     logits = (torch.tensor([0.0, 4, 2, 0, 1, 1]).log() / 2).repeat(20_000, 1)
-    drawn = choose(logits, 0.5, cuts, torch.Generator().manual_seed(0)).bincount(minlength=6) / 20_000
+    drawn = choose(logits, 0.5, cuts, [torch.Generator().manual_seed(0)] * 20_000).bincount(minlength=6) / 20_000
     expected = torch.tensor(chances) / sum(chances)
     assert drawn.tolist() == pytest.approx(expected.tolist(), abs=0.015) and not drawn[expected == 0].any()

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from tests import tiny
-from tests.methods.cases import METHODS, rows
+from tests.methods.cases import RELEASED, rows
 
 MODEL = Path(__file__).parent / "format_1" / "model"
 _OWN = {
@@ -20,7 +20,7 @@ CASES = {
             *(f"method={method}", f"peft={peft}", f"data.train={method}.jsonl", *_OWN.get(method, [])),
             f"model.name={'bert' if method in ('classify', 'mlm_u') else 'model'}",
         ]
-        for method in METHODS
+        for method in RELEASED
         for peft in ("none", "lora")
     },
     "chats": ["model.name=model", "data.train=chats.jsonl", "data.train_on=last_answer", "data.eval_fraction=0.2"],
@@ -48,7 +48,7 @@ def lay_out(folder):
         shutil.copytree(MODEL, folder / name)
     tiny.transformers.AutoTokenizer.from_pretrained(MODEL, mask_token="<|endoftext|>").save_pretrained(folder / "bert")
     tiny.transformers.BertConfig(vocab_size=320).save_pretrained(folder / "bert")
-    for method in METHODS:
+    for method in RELEASED:
         tiny.write_jsonl(folder / f"{method}.jsonl", rows(method, 12))
     tiny.write_jsonl(folder / "chats.jsonl", tiny.chat_rows(9))
     (folder / "job.yaml").write_text(

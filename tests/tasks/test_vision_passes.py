@@ -13,6 +13,7 @@ import transformers
 
 import hftrain
 from hftrain.batching.plan import StepPlan
+from hftrain.data.picture_processor import PictureProcessor
 from hftrain.devices.patches import processor_without_video
 from hftrain.methods.vision_sft.step_pictures import StepPicture
 from hftrain.models.vision_language import vision_tower
@@ -21,6 +22,7 @@ from scripts.kill_cases import ZERO3
 from tests import tiny
 from tests.methods import cases
 from tests.processes import ROOT, free_port
+from tests.publish.cards import use
 from tests.tasks import pictures, vision_models
 from tests.tasks.test_contract import SGD, assert_same_run
 
@@ -168,9 +170,40 @@ def test_text_only_takes_it_for_a_causal_model_as_the_first_release_did(words):
     result = hftrain.train(
         [*words("gemma3"), *ONE_STEP, "peft=lora", "model.vision_tuning=text_only"], train_data=tiny.chat_rows(4)
     )
-    assert result.config["method"]["model"] == "causal_lm" and not (result.model_dir / "processor_config.json").exists()
+    assert result.config["method"]["model"] == "causal_lm"
     assert json.loads((result.model_dir / "adapter_config.json").read_text())["task_type"] == "CAUSAL_LM"
     assert len(hftrain.predict(result.model_dir, [{"prompt": "red"}], ["evaluation.max_new_tokens=2"])) == 1
+
+
+def test_a_stream_of_text_needs_no_processor_and_a_later_picture_finds_it(words, monkeypatch, tmp_path, capsys):
+    settings = [*words("gemma3"), *SGD, "data.streaming=true", "data.shuffle=false", "train_batch_size=2"]
+    rows = [*tiny.chat_rows(4), *vision_models.rows(2, 0)]
+    hftrain.train([*settings, "args.max_steps=3", f"output_dir={tmp_path / 'longer'}"], train_data=rows)
+    assert "Pictures   each is encoded once" in capsys.readouterr().err
+    monkeypatch.setattr(PictureProcessor, "own", None)
+    assert hftrain.train([*settings, "args.max_steps=2"], train_data=rows[:4]).model_dir
+
+
+@pytest.mark.parametrize("tuning", ["peft=lora", "peft=none"])
+def test_an_adapter_goes_through_a_method_for_text_and_back_to_pictures(tuning, words, tmp_path):
+    """Qwen3.5's causal class has no tower, and other names for its layers."""
+    rows, short = vision_models.rows(4, 0), [*SGD, "args.max_steps=1", "train_batch_size=4"]
+    first = hftrain.train(
+        [*words("qwen3_5"), *short, "peft=lora", "model.processor_config.size.longest_edge=400"], train_data=rows
+    )
+    second = [f"model.name={first.output_dir}", "method=dpo", tuning, f"output_dir={tmp_path / 'dpo'}"]
+    second = hftrain.train([*short, *second], train_data=cases.rows("dpo", 4))
+    assert "model" in use(second.model_dir)
+    third = hftrain.train(
+        [*short, f"model.name={second.output_dir}", tuning, f"output_dir={tmp_path / 'last'}"], train_data=rows
+    )
+    assert processor_without_video(third.model_dir).image_processor.size.longest_edge == 400
+
+
+def test_a_stored_config_follows_another_model(words, tiny_llama, tmp_path):
+    first = hftrain.train([*words("llava"), *ONE_STEP, "data.rows_together=1"], train_data=tiny.chat_rows(4))
+    again = [str(first.output_dir / "config.yaml"), f"model.name={tiny_llama}", f"output_dir={tmp_path / 'text'}"]
+    assert hftrain.train(again).config["method"]["model"] == "causal_lm"
 
 
 def test_workers_change_nothing(words, tmp_path):

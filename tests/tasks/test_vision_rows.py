@@ -66,6 +66,7 @@ def test_every_layout_gives_the_same_example(examples, words, tmp_path):  # noqa
         chat({"type": "image"}, ASKED) | {"images": ["red.png"]},
         chat({"type": "image", "text": None, "index": 0}, ASKED | {"index": None}) | {"images": [URL]},
         chat(ASKED) | {"image": "red.png"},
+        chat({"type": "image", "image": "red.png"}, ASKED) | {"image": "red.png"},
         llava("<image>\nwhat is", image="red.png"),
         llava("<image>what is", Images=["red.png"]),
         {"instruction": "<image>what is", "input": "", "output": "red", "images": ["red.png"]},
@@ -104,16 +105,30 @@ def test_pictures_keep_their_order_and_their_place_and_text_mixes_with_them(exam
             chat(green, ASKED, red),
             llava("<image>\nwhat is\n<image>", images=["green.png", "red.png"]),
             chat(green, ASKED, {"type": "image"}) | {"images": ["red.png"]},
+            chat({"type": "image", "index": 1}, ASKED, {"type": "image", "index": 0})
+            | {"images": ["red.png", "green.png"]},
             *(llava("what is", **columns) for columns in ({}, {"image": None}, {"images": []}, {"image": ""})),
         ]
     )
-    assert found[:3] == [found[0]] * 3 and found[3:] == [found[3]] * 4 and found[3][2] == []
+    assert found[:4] == [found[0]] * 4 and found[4:] == [found[4]] * 4 and found[4][2] == []
     assert found[0][2][1][0] == examples([ROW])[0][2][0][0] != found[0][2][0][0]
 
 
 @pytest.mark.parametrize("column", ["caption", "text", "label"])
 def test_a_picture_with_no_prompt_is_answered_with_its_caption(column, examples):
     assert examples([{"image": "red.png", column: "red"}]) == examples([chat({"type": "image", "image": "red.png"})])
+    assert examples([{"image": "red.png", column: "red"}], "data.columns.prompt=<image>what is") == examples([ROW])
+
+
+def test_a_processor_that_spells_several_pictures_otherwise_is_given_only_one(examples, monkeypatch):
+    own = transformers.LlavaProcessor.replace_image_token
+
+    def shorter_if_several(processor, inputs, image_idx, **options):  # As LLaVA-OneVision's does.
+        return own(processor, inputs, image_idx, **options).replace("<image>", "", len(inputs["pixel_values"]) - 1)
+
+    monkeypatch.setattr(transformers.LlavaProcessor, "replace_image_token", shorter_if_several)
+    with pytest.raises(UserError, match="line 2: it has several pictures"):
+        examples([ROW, ROW | {"image": ["red.png", "green.png"]}], "data.system=a")
 
 
 @pytest.mark.parametrize("family", vision_models.FAMILIES)
@@ -146,7 +161,7 @@ def test_a_long_chat_is_never_cut_inside_a_picture(examples, capsys):
 def test_a_mark_without_pictures_stays_text(examples, capsys):
     ((ids, _, shown),) = examples([llava("what is <image>")])
     assert not shown and examples([ROW])[0][0][5] not in ids
-    assert "with <image> but no column of pictures" in capsys.readouterr().err
+    assert "with <image> or <img> but no column of pictures" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -165,9 +180,10 @@ def test_a_mark_without_pictures_stays_text(examples, capsys):
             "an answer has a picture",
         ),
         (ROW | {"system": [{"type": "image", "image": URL}]}, [], "'system' must be plain text"),
+        (chat({"type": "image", "image": URL}, ASKED) | {"image": "green.png"}, [], "and 'image' has others"),
         (ROW | {"picture": "green.png"}, [], "more than one column could hold the pictures"),
         (ROW | {"mask_path": "green.png"}, [], "'mask_path' holds an image"),
-        ({"image": "red.png", "prompt": "what is"}, [], "no answer"),
+        ({"image": "red.png", "prompt": "what is", "answers": ["red"]}, [], "no answer.*columns.completion=answers"),
         (llava("<image>"), ["data.special_tokens=parse"], "token <image> where there is no picture"),
         (
             ROW,
@@ -190,6 +206,10 @@ def test_a_text_model_refuses_pictures_and_their_settings(examples, tiny_llama):
         examples([llava("a")], f"model.name={tiny_llama}", "model.vision_tuning=trained")
     with pytest.raises(UserError, match=r"Did you mean model\.processor_config\.do_resize"):
         examples([llava("a")], "model.processor_config.do_resise=false")
+    with pytest.raises(UserError, match="do_pan_and_scan would have no effect"):
+        examples([ROW], "model.processor_config.do_pan_and_scan=true", family="gemma3")
+    with pytest.raises(UserError, match=r"model\.processor_config: the processor cannot work with"):
+        examples([ROW], "model.processor_config.max_pixels=big", family="qwen2_vl")
 
 
 def test_a_changed_picture_is_changed_data(examples, words, tmp_path):  # noqa: F811

@@ -50,7 +50,7 @@ def _idefics3():
     )
 
 
-def _qwen(name, tower):
+def _qwen(name, tower, config_name=None, **text):
     """Positions have three axes, and a picture's tokens follow from its size."""
     named = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
     named |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
@@ -60,8 +60,10 @@ def _qwen(name, tower):
         processor = getattr(transformers, f"{name}Processor")(images, tokenizer, None, tokenizer.chat_template)
     ids = {f"{name}_id": tokenizer.convert_tokens_to_ids(token) for name, token in named.items()}
     tower |= {"depth": 2, "num_heads": 2, "patch_size": 4, "initializer_range": 0.1}
-    text = _TEXT | {"rope_parameters": _GRID}
-    return processor, getattr(transformers, f"{name}Config")(text_config=text, vision_config=tower, **ids)
+    text = _TEXT | {"rope_parameters": _GRID} | text
+    return processor, getattr(transformers, f"{config_name or name}Config")(
+        text_config=text, vision_config=tower, **ids
+    )
 
 
 def _qwen2_vl():
@@ -72,6 +74,18 @@ def _qwen3_vl():
     """Its tower also feeds the language model's second layer."""
     sizes = {"hidden_size": 16, "intermediate_size": 32, "out_hidden_size": 32, "num_position_embeddings": 16}
     return _qwen("Qwen3VL", sizes | {"deepstack_visual_indexes": [0]})
+
+
+def _qwen3_5():
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "out_hidden_size": 32, "num_position_embeddings": 16}
+    heads = {f"linear_{name}_head_dim": 8 for name in ("key", "value")} | {
+        f"linear_num_{name}_heads": 2 for name in ("key", "value")
+    }
+    kinds = {
+        "layer_types": ["linear_attention", "full_attention"],
+        "rope_parameters": _GRID | {"partial_rotary_factor": 1.0},
+    }
+    return _qwen("Qwen3VL", sizes, "Qwen3_5", **heads, **kinds)
 
 
 def _gemma3():

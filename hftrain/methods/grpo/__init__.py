@@ -1,24 +1,21 @@
 """GRPO: sample a group of completions for each prompt, and move towards the better ones."""
 
-import asyncio
-import inspect
-import json
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import peft
 
 from hftrain.chat.tokens import decode
-from hftrain.config.calling import UserFunction
 from hftrain.config.schema import Config
-from hftrain.config.section import Target
 from hftrain.devices.engine import world_size
 from hftrain.errors import UserError
 from hftrain.methods.grpo.completions import KeepCompletions
 from hftrain.methods.grpo.fast_path import FastGrpo
 from hftrain.methods.grpo.prompt_encoder import PromptEncoder as PromptEncoder  # Configs name it by this path.
+from hftrain.methods.grpo.reward_calls import Reward
+from hftrain.methods.grpo.reward_model import find_reward_model
+from hftrain.methods.grpo.watching import CompletionWatch
 from hftrain.models.load import check_model_fits, context_length
 from hftrain.records import Example
 from hftrain.with_trl import KeepReference, TrlDefaults, prepare_frozen, set_reference_adapter, trl
@@ -31,39 +28,6 @@ class GrpoArguments(TrlDefaults, trl.GRPOConfig):
         while self.per_device_eval_batch_size * world_size() % max(group, 1):
             self.per_device_eval_batch_size += 1
         super().__post_init__()
-
-
-class Reward:
-    """One entry of `trainer.rewards`. Its function is given those of the usual lists and columns that it names."""
-
-    def __init__(self, name: str, entry: Any) -> None:
-        self.__name__, self.key = name, f"trainer.rewards.{name}"
-        if not isinstance(entry, dict) or not isinstance(entry.get("_target_"), str):
-            raise UserError(f"{self.key}._target_ is required: a function, such as hftrain.methods.rewards.regex.")
-        options = dict(entry)
-        self.weight = options.pop("weight", 1.0)
-        if type(self.weight) not in (int, float):
-            raise UserError(f"{self.key}.weight={self.weight!r}: it should be a number.")
-        self.function = UserFunction.of(Target(**options), self.key, fill_kwargs=True)
-
-    def __call__(self, example: list[Example], **lists: Any) -> Any:
-        if inspect.isclass(self.function.target):  # Such as a reward model, which is built once.
-            self.function = UserFunction(self.function(), self.key, fill_kwargs=True)
-        rows = [json.loads(item["columns"]) for item in example]
-        columns = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
-        offered = columns | lists | {"reference": [item["reference"] for item in example]}
-        if "reference" in columns and not any(offered["reference"]):
-            offered["reference"] = columns["reference"]
-        self.function.check(list(offered))
-        result = self.function(**offered)
-        if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs an event loop.
-                result = thread.submit(asyncio.run, result).result()
-        if not hasattr(result, "__len__") or len(result) != len(example):
-            raise UserError(
-                f"{self.key} must return a list with one number for each of its {len(example)} completions."
-            )
-        return result
 
 
 class _Prompt(str):
@@ -84,7 +48,9 @@ class GrpoTrainer(FastGrpo):
             )
         for name, entry in rewards.items():
             reward = Reward(name, entry)
-            if entry["_target_"].startswith("hftrain."):  # These are safe to try, which checks their arguments.
+            if reward.model:
+                find_reward_model(reward.model, reward.key)
+            elif entry["_target_"].startswith("hftrain."):  # These are safe to try, which checks their arguments.
                 reward([], completions=[])
         if config.args.get("sync_ref_model") and config.peft.name != "none":
             raise UserError("args.sync_ref_model needs peft=none: an adapter has no reference weights to move.")
@@ -103,7 +69,7 @@ class GrpoTrainer(FastGrpo):
         **kwargs: Any,
     ) -> None:
         _check_sizes(context_length(check_model_fits(run_config.method, run_config.model)), data, args)
-        functions: list[Any] = [Reward(name, entry) for name, entry in (rewards or {}).items()]
+        functions: list[Any] = [Reward(name, entry, data.tokenizer) for name, entry in (rewards or {}).items()]
         functions += [self.own_reward] if self.own_reward else []
         args.reward_weights = [getattr(function, "weight", 1.0) for function in functions]
         args.shuffle_dataset, args.remove_unused_columns = run_config.data.shuffle, False
@@ -113,6 +79,7 @@ class GrpoTrainer(FastGrpo):
         super().__init__(run_config=run_config, args=args, reward_funcs=functions, **kwargs)
         self.beta, args.beta, args.sync_ref_model = beta, beta, sync
         self.add_callback(KeepCompletions(self))
+        self._watch = CompletionWatch(args)
         if beta and isinstance(self.model, peft.PeftModel):
             set_reference_adapter(self.model, run_config.model)
         elif beta:
@@ -129,7 +96,11 @@ class GrpoTrainer(FastGrpo):
             prompt = _Prompt(decode(self.processing_class, example["input_ids"]))
             prompt.ids = example["input_ids"]
             rows.append({"prompt": prompt, "example": example})
-        return super()._generate_and_score_completions(rows)
+        scored = super()._generate_and_score_completions(rows)
+        if self.model.training:
+            share_cut = self._metrics["train"]["completions/clipped_ratio"][-1]
+            self._watch.see(self.state.global_step + 1, self._logs, self.args.reward_weights, share_cut)
+        return scored
 
     def _tokenize_prompts(self, prompts: list[_Prompt]) -> tuple[list[list[int]], None, dict[str, Any]]:
         return [prompt.ids for prompt in prompts], None, {}

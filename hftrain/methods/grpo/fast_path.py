@@ -20,7 +20,7 @@ from hftrain.console import log
 from hftrain.devices.engine import engine_name, is_sharded
 from hftrain.devices.patches import keep_freed_memory
 from hftrain.generation.choosing import Cuts
-from hftrain.generation.sampling import generate
+from hftrain.generation.sampling import generate, without_dropout
 from hftrain.kernels.choice import choose_layers
 from hftrain.kernels.layers import FastLayers
 from hftrain.packed.lengths import rope_boundary
@@ -112,24 +112,19 @@ class FastGrpo(TrlMethod, trl.GRPOTrainer):
         if self.scorer is None or _lacked(self.args, _LACKED_IN_SAMPLING):
             return super()._generate_single_turn(prompt_ids, *args, **kwargs)
         groups = [(prompt, len(list(same))) for prompt, same in groupby(prompt_ids)]
-        was_training, layers = self.model.training, self.fast_layers
-        self.model.eval()
-        try:
-            with self.accelerator.autocast(), layers.in_use():
-                replies = generate(
-                    self.model,
-                    [prompt for prompt, _ in groups],
-                    self.eos_token_ids,
-                    self.max_completion_length or 2**31,
-                    batch_size=len(groups),
-                    temperature=self.temperature,
-                    seed=int(torch.randint(2**62, ())),  # Checkpoints keep the state that this is drawn from.
-                    copies=[count for _, count in groups],
-                    cuts=Cuts(self.top_k, self.top_p, self.min_p),
-                )
-        finally:
-            self.model.train(was_training)
-        return [reply.ids + ([] if reply.stop is None else [reply.stop]) for reply in replies], None, None
+        with without_dropout(self.model), self.accelerator.autocast(), self.fast_layers.in_use():
+            replies = generate(
+                self.model,
+                [prompt for prompt, _ in groups],
+                self.eos_token_ids,
+                self.max_completion_length or 2**31,
+                batch_size=len(groups),
+                temperature=self.temperature,
+                seed=int(torch.randint(2**62, ())),  # Checkpoints keep the state that this is drawn from.
+                copies=[count for _, count in groups],
+                cuts=Cuts(self.top_k, self.top_p, self.min_p),
+            )
+        return [reply.with_stop for reply in replies], None, None
 
     def _get_per_token_logps_and_entropies(
         self, model: Any, input_ids: Tensor, attention_mask: Tensor, logits_to_keep: int, *args: Any, **kwargs: Any

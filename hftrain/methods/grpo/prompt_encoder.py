@@ -28,15 +28,18 @@ class _WithCalls(str):
 class PromptEncoder(AnswerEncoder):
     """A prompt, with its row for the rewards. A prompt is never cut: one that is too long is dropped."""
 
-    schema = pa.schema({"input_ids": IDS, "reference": pa.string(), "columns": pa.string()})
+    schema = pa.schema({"input_ids": IDS, "reference": pa.string(), "columns": pa.string(), "messages": pa.string()})
     passes_columns_on = True
+
+    def describe(self, example: Example) -> dict[str, Any]:
+        return super().describe({key: value for key, value in example.items() if key != "messages"})
 
     def settings(self) -> Any:
         return "tool_calls" if self._judges_calls else None
 
     def example_identity(self, example: Example) -> Example:
-        """The first release left the calls out of a reference, and its runs must resume. `columns` has them too."""
-        reference = example.get("reference")
+        """The first release had no `messages`, and left the calls out of a reference. Its runs must resume."""
+        reference, example = example.get("reference"), {key: example[key] for key in example if key != "messages"}
         return example | {"reference": reference.words} if isinstance(reference, _WithCalls) else example
 
     def encode(self, record: Record) -> list[Example]:
@@ -54,7 +57,7 @@ class PromptEncoder(AnswerEncoder):
             whole = self.prompter.whole_reference(question) or ""
             reference = _WithCalls(self.prompter.calls.without_special_tokens(whole))
             reference.words = question.reference
-        examples = self.prompt_example(record, ids, reference)
+        examples = self.prompt_example(record, ids, reference, messages=json.dumps(prompt, default=str))
         if self._judges_calls:
             columns = json.dumps(record.columns | {"expected_calls": self._expected_calls(question)}, default=str)
             return [example | {"columns": columns} for example in examples]

@@ -15,6 +15,9 @@ from hftrain.config.schema import Config, ModelConfig
 from hftrain.data.padding import pad, pad_inputs
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.errors import UserError
+from hftrain.generation.sampling import without_dropout
+from hftrain.kernels.choice import checked_layers
+from hftrain.kernels.layers import FastLayers
 from hftrain.methods.grpo import GrpoArguments, GrpoTrainer
 from hftrain.methods.grpo.prompt_encoder import PromptEncoder
 from hftrain.methods.rlt.layout import TEACHER_SYSTEM, Layouts, cut_explanation, is_turned_off, question_and_solution
@@ -22,6 +25,10 @@ from hftrain.models.kinds import CausalLm
 from hftrain.models.load import load_saved
 from hftrain.models.merging import merged
 from hftrain.models.placement import device_map
+from hftrain.packed.forward import Forward
+from hftrain.packed.lengths import rope_boundary
+from hftrain.packed.log_probs import Scorer
+from hftrain.packed.probe import has_low_precision, probe
 from hftrain.records import IGNORE, Example, Record
 from hftrain.runs.exported import check_weights
 from hftrain.traits import MemoryUse
@@ -74,7 +81,7 @@ class StudentReward:
     def __call__(
         self, teacher: Any, student: Any, examples: Sequence[Example], completions: Sequence[str]
     ) -> list[float]:
-        """One pass of each model. Both are in eval mode and have TRL's head, which applies the temperature."""
+        """One pass of each model. Each is a `Scorer`, or has TRL's head. Both apply the temperature."""
         cuts = [cut_explanation(completion) for completion in completions]
         cases = [
             (json.loads(example["question"]), example["reference"], explanation)
@@ -90,6 +97,13 @@ class StudentReward:
 
 def _log_probabilities(model: Any, rows: Sequence[tuple[Any, ...]]) -> list[list[Tensor]]:
     """For each row of tokens and spans, the log-probabilities of each span's tokens."""
+    if isinstance(model, Scorer):
+        examples = [{"input_ids": ids, "labels": [IGNORE] * span.start + ids[span.start :]} for ids, span, *_ in rows]
+        pairs = zip(model(model.forward.module, examples), rows, strict=True)
+        return [
+            [own[span.start - spans[0].start : span.stop - spans[0].start] for span in spans]
+            for own, (_, *spans) in pairs
+        ]
     device = next(model.parameters()).device
     inputs = pad_inputs([ids for ids, *_ in rows])
     inputs["labels"] = pad([[IGNORE] * span.start + ids[span.start :] for ids, span, *_ in rows], IGNORE)
@@ -153,18 +167,25 @@ class RltTrainer(GrpoTrainer):
         self.student = prepare_frozen(merged(frozen), self)
         self.reward_func_names[-1] = "student"
 
+    @cached_property
+    def _packed_student(self) -> tuple[Scorer, FastLayers] | None:
+        if self.scorer is None:
+            return None
+        student = self.accelerator.unwrap_model(self.student)
+        is_low, limits = has_low_precision(student, self.args), replace(self.scorer.limits)
+        limits.rope_boundary = rope_boundary(student)
+        limits.alone_from = limits.rope_boundary + 1
+        forward = probe(student, Forward(student, self.args.device), True, limits.trunks, is_low)[0]
+        scorer = Scorer.of(forward, limits, self.temperature)
+        return scorer and (scorer, checked_layers(student))
+
     def own_reward(self, example: list[Example], completions: list[str], **kwargs: Any) -> list[float]:  # type: ignore[override]
         """Every rank has equally many completions, so sharded models make equally many passes."""
-        was_training, size = self.model.training, self.args.per_device_train_batch_size
-        self.model.eval()
-        try:
-            with self.accelerator.autocast():
-                return [
-                    reward
-                    for at in range(0, len(completions), size)
-                    for reward in self.score(
-                        self.model, self.student, example[at : at + size], completions[at : at + size]
-                    )
-                ]
-        finally:
-            self.model.train(was_training)
+        size = self.args.per_device_train_batch_size
+        with without_dropout(self.model), self.accelerator.autocast():
+            if self._packed_student:
+                student, layers = self._packed_student
+                with self.fast_layers.in_use(), layers.in_use():
+                    return self.score(self.scorer, student, example, completions)
+            parts = (slice(at, at + size) for at in range(0, len(completions), size))
+            return [each for at in parts for each in self.score(self.model, self.student, example[at], completions[at])]

@@ -42,7 +42,7 @@ def choose_picture_forward(trainer: Any, for_text: Forward, processor: PicturePr
     if chosen == 2:
         log.info("Pictures   each is encoded once a step, and its tokens are computed once")
     elif chosen == 1:
-        log.info("Pictures   each is encoded once a step, but this run's rows are padded%s", reason and f": {reason}")
+        log.info("Pictures   each is encoded once a step, but their rows are padded%s", reason and f": {reason}")
     else:
         log.info("Pictures   each row has a pass of its own: %s", reason or "the ranks disagree")
     return [own, *shared][chosen]
@@ -66,11 +66,11 @@ def _exact_ways(model: nn.Module, own: OwnForward, ways: list[SharedForward], to
     alone, *batches = [pack_row(items) if way.kernel else pad_batch(items[-1:]) for way in [own, *ways]]
     StepPictures(examples, own.processor).share_out([[alone, *batches]], in_step=False)
 
-    def hidden_states(forward: PictureForward, batch: Batch) -> Tensor:
+    def hidden_states(forward: PictureForward, batch: Batch) -> list[Tensor]:
         """Those of the last item: of the start that both have, and of its own ending."""
         with forward.attention(), forward.head_replaced(lambda hidden, _: hidden):
             states = forward.call(model, batch)["logits"][0].float().cpu()
-        return torch.cat([states[: _WORDS + len(ids)], states[1 - _WORDS :]])
+        return [states[: _WORDS + len(ids)], states[1 - _WORDS :]]
 
     expected = hidden_states(own, alone)
     for number, way in enumerate(ways):
@@ -81,7 +81,7 @@ def _exact_ways(model: nn.Module, own: OwnForward, ways: list[SharedForward], to
                 raise
             log.debug("The picture probe failed", exc_info=True)
             found = None
-        if found is None or not distance(found, expected) < tolerance:
+        if found is None or not all(each < tolerance for each in map(distance, found, expected)):
             packed = "a picture's tokens attend otherwise than text does"
             return number, packed if way.kernel else "the model does more with one than put it among the embeddings"
     return len(ways), ""

@@ -26,7 +26,6 @@ _PICTURE = pa.struct(FILE_COLUMNS | {"start": pa.int32(), "stop": pa.int32()})
 class VisionEncoder(SftEncoder):
     schema = pa.schema({"input_ids": IDS, "labels": IDS, "pictures": pa.list_(_PICTURE), "subject": pa.string()})
     """`subject` is the digest of the first picture, by which a shuffle keeps its rows together."""
-    _is_checked = False
 
     @cached_property
     def processor(self) -> PictureProcessor:
@@ -86,9 +85,14 @@ class VisionEncoder(SftEncoder):
         return thumbnail_url(*map(bytes_of, example["pictures"]))
 
     def pictures_of(self, messages: list[Message]) -> list[Picture]:
-        if (files := pictures_in(messages)) and not self._is_checked:
-            self._is_checked = True
-            self._check_against_the_processor()
+        files = pictures_in(messages)
+        if files and (problem := self._unlike_the_processor(1)):
+            raise UserError(
+                f"hftrain cannot give pictures to {self.model_source.name}: {problem}\n"
+                "docs/tasks/vision_language.md lists the families that work."
+            )
+        if len(files) > 1 and self._unlike_the_processor(2):
+            raise BadRow("it has several pictures, but hftrain can give this model only one in a chat. Split the row.")
         return self.picture_tokens.examined(files)
 
     def _encode(self, record: Record) -> list[Example]:
@@ -139,15 +143,26 @@ class VisionEncoder(SftEncoder):
                 self.counts["lost_stop_token"] += 1
         return ids[:end], labels[:end]
 
-    def _check_against_the_processor(self) -> None:
-        """The model's users will have its processor make their prompts, so that must give what is trained."""
+    @cached_property
+    def _problems(self) -> dict[int, str]:
+        return {}
+
+    def _unlike_the_processor(self, count: int) -> str:
+        if count not in self._problems:
+            self._problems[count] = ""  # The comparison makes a prompt too.
+            self._problems[count] = self._compare_with_the_processor(count)
+        return self._problems[count]
+
+    def _compare_with_the_processor(self, count: int) -> str:
+        """Users will have the processor make their prompts, so for so many pictures it must give what is trained."""
         from hftrain.media.pictures import decode_picture, sample_picture
 
         data, own = sample_picture(), self.processor.own
         words: Any = {"type": "text", "text": "What is this?"}
         turn: Message = {"role": "user", "content": words["text"]}
-        turn["parts"] = [{"type": "image", "source": MediaFile("", data=data)}, words]
-        chat = [{"role": "user", "content": [{"type": "image", "image": decode_picture(data)}, words]}]
+        shown: Any = {"type": "image", "source": MediaFile("", data=data)}
+        turn["parts"] = [*[shown] * count, words]
+        chat = [{"role": "user", "content": [*[{"type": "image", "image": decode_picture(data)}] * count, words]}]
         options = {"tokenize": True, "return_dict": True, "add_generation_prompt": True}
         try:
             prompt: Any = self.prompter.encode([turn])
@@ -157,16 +172,11 @@ class VisionEncoder(SftEncoder):
             by_token = [name for name in expected if name.endswith(("_ids", "cross_attention_mask"))]
             by_token = [name for name in by_token if name in found or len(expected[name][0]) == len(prompt)]
             differing = [name for name in by_token if found.get(name) != [list(expected[name][0])]]
-            problem = differing and f"its processor makes other {differing[0]} than hftrain would."
         except BadRow as cause:
-            problem = str(cause)
+            return str(cause)
         except (KeyError, IndexError, ValueError, TypeError, AttributeError) as error:
-            problem = f"its processor does not say which tokens stand for one ({error!r:.200})."
-        if problem:
-            raise UserError(
-                f"hftrain cannot give pictures to {self.model_source.name}: {problem}\n"
-                "docs/tasks/vision_language.md lists the families that work."
-            )
+            return f"its processor does not say which tokens stand for one ({error!r:.200})."
+        return f"its processor makes other {differing[0]} than hftrain would." if differing else ""
 
 
 @dataclass

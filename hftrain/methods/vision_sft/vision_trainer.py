@@ -1,15 +1,14 @@
 """`SftTrainer`, with each picture encoded once a step, however many of its rows ask about it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
-from pydantic import PositiveInt
+from torch import Tensor
 
-from hftrain.batching.loader import StepLoader
+from hftrain.batching.loader import Step, StepLoader
 from hftrain.batching.media_trainer import loader_workers
 from hftrain.data.picture_processor import PictureProcessor
 from hftrain.methods.sft import SftTrainer
@@ -17,17 +16,16 @@ from hftrain.methods.vision_sft.picture_passes import OwnForward, PictureForward
 from hftrain.methods.vision_sft.picture_probe import choose_picture_forward
 from hftrain.methods.vision_sft.step_pictures import StepPictures, alone
 from hftrain.methods.vision_sft.vision_encoder import VisionEncoder
-from hftrain.models.vision_language import save_processor
+from hftrain.packed.forward import Forward
 from hftrain.packed.layouts import FILLER, pack_row, pad_batch, to_items
 from hftrain.packed.packing import pack, padded_groups, split_by_rank
 from hftrain.records import Example
 
 
 class VisionTrainer(SftTrainer):
-    def __init__(self, rows_together: PositiveInt = 4, **kwargs: Any) -> None:
-        """A shuffle keeps up to `rows_together` rows about one picture next to each other, so they share its work."""
-        super().__init__(**kwargs)
-        self.rows_together = rows_together
+    _for_pictures: Forward | None
+    _has_pictures = False
+    """Whether the step or the evaluation at hand has any. One that has none is run as any text is."""
 
     @cached_property
     def processor(self) -> PictureProcessor:
@@ -35,9 +33,27 @@ class VisionTrainer(SftTrainer):
 
     def prepare(self) -> None:
         super().prepare()
-        held_out = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        if any(map(_may_have_pictures, [self.train_dataset, *held_out])):
-            self.forward = choose_picture_forward(self, self.forward, self.processor, self.run_config.packing.enabled)
+        self._for_text, self._for_pictures = self.forward, None
+        if _has_pictures(self.train_dataset):  # Otherwise this waits for the first picture, which may never come.
+            self._choose_forward(True)
+
+    def training_step(self, model: Any, inputs: Step, num_items_in_batch: Any = None) -> Tensor:
+        self._has_pictures = any(example["pictures"] for example in inputs["examples"])
+        return super().training_step(model, inputs, num_items_in_batch)
+
+    def eval_chunks(self, dataset: Any) -> Iterator[list[Example]]:
+        self._has_pictures = _has_pictures(dataset)
+        return super().eval_chunks(dataset)
+
+    def passes(self) -> Any:
+        self._choose_forward(self._has_pictures)
+        return super().passes()
+
+    def _choose_forward(self, has_pictures: bool) -> None:
+        if has_pictures and not self._for_pictures:
+            enabled = self.run_config.packing.enabled
+            self._for_pictures = choose_picture_forward(self, self._for_text, self.processor, enabled)
+        self.forward = (has_pictures and self._for_pictures) or self._for_text
 
     def split(self, examples: Sequence[Example]) -> list[list[Any]]:
         if not isinstance(self.forward, PictureForward):
@@ -60,18 +76,13 @@ class VisionTrainer(SftTrainer):
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
-        if not isinstance(loader, StepLoader) or not _may_have_pictures(self.train_dataset):
+        if not isinstance(loader, StepLoader) or not _has_pictures(self.train_dataset):
             return loader
         if (subjects := _subjects(self.train_dataset)) is not None:
-            loader.plan.keep_together(subjects, self.rows_together)
+            loader.plan.keep_together(subjects, self.run_config.data.rows_together)
         workers = loader_workers(self.run_config, self.args)
         share = _OwnShare(self.processor, self.args.process_index, self.args.world_size)
         return StepLoader(loader.plan, workers, share) if workers else loader
-
-    def save_model(self, output_dir: str | None = None, *args: Any, **kwargs: Any) -> None:
-        super().save_model(output_dir, *args, **kwargs)
-        if self.args.should_save:
-            save_processor(self.processor.source, Path(output_dir or self.args.output_dir))
 
 
 @dataclass
@@ -99,8 +110,6 @@ def _subjects(dataset: Any) -> np.ndarray | None:
     return dataset.select_columns("subject").with_format("arrow")[:]["subject"].to_numpy()
 
 
-def _may_have_pictures(dataset: Any) -> bool:
-    if dataset is None:
-        return False
+def _has_pictures(dataset: Any) -> bool:
     subjects = _subjects(getattr(dataset, "examples", dataset))
-    return subjects is None or any(subjects)
+    return subjects is not None and any(subjects)
