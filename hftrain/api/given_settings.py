@@ -185,7 +185,8 @@ def _chosen_groups(settings: dict[str, Any]) -> Iterator[str]:
         entry = {key.split(".")[1]: value for key, value in settings.items() if key.startswith(f"{group}.")}
         is_choice = entry.get("name") in choices(group)
         if is_choice and group == "method":
-            is_choice = not defines_own_method(entry, not settings.keys().isdisjoint({"trainer", "trainer._target_"}))
+            trainer = settings.get("trainer._target_", settings.get("trainer"))
+            is_choice = not defines_own_method(entry, None if trainer is None else str(trainer))
         if not name and is_choice:
             name = settings.pop(f"{group}.name")
         if name:

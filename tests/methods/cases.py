@@ -15,6 +15,8 @@ from tests import tiny
 
 RELEASED = ["sft", "classify", "contraclm", "mlm_u", "dpo", "kto", "reward", "grpo", "rlt"]
 METHODS = [*RELEASED, "distill"]
+SEEN = {}
+"""For a test's rewards to write to. Its own module is imported twice, by pytest and by hftrain."""
 COLOURS, ANIMALS = tiny.WORDS[:3], tiny.WORDS[3:6]
 
 

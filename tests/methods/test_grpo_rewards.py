@@ -11,7 +11,7 @@ from tests.methods import cases
 
 HERE = "tests.methods.test_grpo_rewards"
 SHORT = ["args.max_steps=1", "data.eval=null", "data.shuffle=false", "args.beta=0", "save_final_model=false"]
-seen = {}
+seen = cases.SEEN
 
 
 def as_in_trl(prompts, completions, answer, **kwargs):

@@ -43,7 +43,8 @@ class _InChunks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, losses: Any, size: int, hidden: Tensor, *weights: Tensor) -> Tensor:
-        found, of_hidden = [], []
+        found: list[Tensor] = []
+        of_hidden = []
         of_weights: list[Tensor] = []
         for part in _parts(len(hidden), size):
             with torch.enable_grad():

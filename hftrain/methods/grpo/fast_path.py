@@ -176,9 +176,9 @@ class FastGrpo(TrlMethod, trl.GRPOTrainer):
                 for kind in ("ids", "mask")
             )
             advantages = batch.inputs["advantages"].tolist()
-            for row, example in enumerate(_examples(ids, mask, batch.inputs["completion_ids"].shape[1])):
-                if self.beta or advantages[row]:  # Otherwise its loss and its gradient are zero.
-                    places.append((batch, row))
+            for at, example in enumerate(_examples(ids, mask, batch.inputs["completion_ids"].shape[1])):
+                if self.beta or advantages[at]:  # Otherwise its loss and its gradient are zero.
+                    places.append((batch, at))
                     examples.append(example)
         rows = scorer.rows(examples)
         with scorer.forward.attention(), self.fast_layers.in_use():

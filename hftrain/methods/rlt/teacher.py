@@ -177,7 +177,7 @@ class RltTrainer(GrpoTrainer):
         limits.alone_from = limits.rope_boundary + 1
         forward = probe(student, Forward(student, self.args.device), True, limits.trunks, is_low)[0]
         scorer = Scorer.of(forward, limits, self.temperature)
-        return scorer and (scorer, checked_layers(student))
+        return (scorer, checked_layers(student)) if scorer else None
 
     def own_reward(self, example: list[Example], completions: list[str], **kwargs: Any) -> list[float]:  # type: ignore[override]
         """Every rank has equally many completions, so sharded models make equally many passes."""
