@@ -3,8 +3,8 @@
     python benchmarks/grpo_distill.py grpo math.jsonl --new-tokens 64
     python benchmarks/grpo_distill.py distill math.jsonl --new-tokens 32
 
-The file has chats, whose last answers are left out. Each contender samples its own completions for the same prompts, in a
-fresh process. The first step is not timed. GRPO's reward is a checksum of the completion, so that few groups are skipped.
+Each row has a `prompt` and a `completion`. Each contender samples its own completions for the same prompts, in a fresh
+process. The first step is not timed. GRPO's reward is a checksum of the completion, so that few groups are skipped.
 """
 
 import argparse
@@ -61,7 +61,7 @@ def checksum(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
 def chats(options: argparse.Namespace) -> list[dict[str, Any]]:
     with options.file.open(encoding="utf-8") as file:
         lines = islice(file, PROMPTS[options.method] * (options.steps + 1))
-        return [{"messages": json.loads(line)["messages"]} for line in lines]
+        return list(map(json.loads, lines))
 
 
 def arguments(options: argparse.Namespace) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def train_trl(options: argparse.Namespace, scratch: str, measure: Measure) -> No
     load = transformers.AutoModelForCausalLM.from_pretrained
     common = {
         "model": load(options.model, dtype=torch.float32),
-        "train_dataset": datasets.Dataset.from_list([{"prompt": row["messages"][:-1]} for row in chats(options)]),
+        "train_dataset": datasets.Dataset.from_list([{"prompt": row["prompt"]} for row in chats(options)]),
         "peft_config": peft.LoraConfig(task_type="CAUSAL_LM", **LORA),
         "callbacks": [measure],
     }

@@ -14,6 +14,7 @@ from scripts import config_reference
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+METHODS = ROOT / "cfgs" / "method"
 COMMAND = re.compile(
     r"^ *(?:\.venv/bin/)?(?:hftrain|(?:accelerate launch|torchrun) .*? -m hftrain) (.+)$", re.MULTILINE
 )
@@ -60,7 +61,7 @@ def check(words, monkeypatch, of_run=()):
 def test_commands_parse_and_their_configs_are_valid(page, monkeypatch):
     for words in commands_in(code_in(page)):
         print(shlex.join(words))
-        check(words, monkeypatch, [f"method={page.stem}"] if page.parent.name == "tasks" else [])
+        check(words, monkeypatch, [f"method={page.stem}"] if (METHODS / f"{page.stem}.yaml").exists() else [])
     for path in re.findall(r"\b(?:scripts|benchmarks|examples|accelerate_configs)/[\w/]+\.\w+", page.read_text()):
         assert (ROOT / path).is_file()
 

@@ -8,8 +8,8 @@ from hftrain.rows.cells import is_empty, snake_name
 from hftrain.rows.reading import Keys
 
 TEXT_ONLY = (
-    "most models take text only (pictures need method=classify_image, or sft on a vision-language model, for which "
-    "data.columns.image names their column; sound needs method=transcribe)"
+    "most models take text only (pictures need method=classify_image, or sft on a vision-language model, which reads "
+    "them from a column 'image' or 'images'; sound needs method=transcribe)"
 )
 _ENDINGS = r"s?(_?(\d+|urls?|paths?|files?|bytes|base64))?"
 _NAME = re.compile(rf"(image|img|audio|video){_ENDINGS}|pixel_values|input_features")
