@@ -4,7 +4,7 @@
     python benchmarks/pictures.py FOLDER --exact    # instead, compare the gradients with transformers' own
 
 Both train LoRA on every linear layer outside the vision tower, on the same rows in the same order, each in a fresh
-process. The first step is not timed, and its learning rate is 0, so the next one's loss is that of the same weights.
+process. The first step is not timed.
 """
 
 import argparse
@@ -54,8 +54,7 @@ def main() -> None:
         done = subprocess.run([sys.executable, *sys.argv, f"--inside={contender}"], check=True, stdout=subprocess.PIPE)
         result = json.loads(done.stdout.splitlines()[-1])
         steps[contender] = result["step"]
-        memory = f"{result['peak_bytes'] / 1e9:.2f} GB"
-        print(f"{contender:8} {result['step']:.2f} s a step, {memory}, loss {result['losses'][0]:.5f}", flush=True)
+        print(f"{contender:8} {result['step']:.2f} s a step, {result['peak_bytes'] / 1e9:.2f} GB", flush=True)
     if "hftrain" in steps and len(steps) > 1:
         ours = steps.pop("hftrain")
         print(f"A step is {min(steps.values()) / ours:.2f}x as fast as TRL's best.")

@@ -23,7 +23,7 @@ os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false", PYTORCH_NV
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "benchmarks"))
 
-from gpu_checks import fit, gradients, media_tasks, memory, resume, speed, step, text_tasks
+from gpu_checks import fit, gradients, media_tasks, memory, resume, sampling_tasks, speed, step, text_tasks
 from gpu_checks.lab import Lab, open_lab
 from gpu_checks.outcome import Crashed, Outcome, Skipped
 
@@ -36,6 +36,7 @@ CHECKS: dict[str, Callable[[Lab], Outcome]] = (
     | speed.CHECKS
     | text_tasks.CHECKS
     | media_tasks.CHECKS
+    | sampling_tasks.CHECKS
 )
 
 

@@ -18,7 +18,7 @@ data:
 train_batch_size: 8
 args:
   learning_rate: 1e-3
-  num_train_epochs: 2
+  num_train_epochs: 1
   warmup_steps: 0.1
   logging_steps: 8
   eval_on_start: false

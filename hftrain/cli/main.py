@@ -3,6 +3,7 @@
 import atexit
 import gc
 import importlib
+import keyword
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,7 @@ COMMANDS = {
     "push": "upload a run's final model to the Hub",
     "submit": "queue a run on Slurm",
     "runs": "list the runs in a folder",
+    "import": "convert an Axolotl, LLaMA-Factory or TRL config",
 }
 
 HELP = """\
@@ -85,7 +87,7 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _dispatch(argv: list[str]) -> None:
     if argv and argv[0] in COMMANDS:
         try:
-            importlib.import_module(f"hftrain.commands.{argv[0]}").main(argv[1:])
+            importlib.import_module(f"hftrain.commands.{argv[0]}{'_' * keyword.iskeyword(argv[0])}").main(argv[1:])
             sys.stdout.flush()
         except BrokenPipeError:  # A reader such as `head` has seen enough.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -15,18 +15,23 @@ def main(argv: Sequence[str]) -> None:
         "It also has sample replies and the worst held-out examples once 'hftrain evaluate RUN' has run.",
         "examples:\n  hftrain report runs/a\n  hftrain report runs/a runs/b --output comparison.html",
     )
-    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run folder; the curves of several are overlaid")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in the first run")
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, or a folder of runs to compare")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: report.html in the first RUN")
     arguments = parser.parse_intermixed_args(argv)
 
     from hftrain.reports.page import render_report
-    from hftrain.runs.folder import find_run, write_text
+    from hftrain.runs.folder import find_run, is_run, write_text
+    from hftrain.runs.listing import find_runs
 
-    runs = list({run.resolve(): run for run in map(find_run, arguments.runs)}.values())
-    output = arguments.output or runs[0] / "report.html"
+    runs, places = {}, []
+    for path in (Path(name).expanduser() for name in arguments.runs):
+        inside = [] if is_run(path) or is_run(path.resolve().parent) else find_runs(path)
+        places.append(path if inside else find_run(path))
+        runs |= {run.resolve(): run for run in inside or places[-1:]}
+    output = arguments.output or places[0] / "report.html"
     if output.suffix not in (".html", ".htm"):
         raise UserError(f"--output {output}: give a file name that ends in .html.")
-    page = render_report(runs)
+    page = render_report(list(runs.values()))
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         write_text(output, page)

@@ -1,6 +1,7 @@
 """Compose the config with Hydra: defaults, method, adapter, the user's file, the recipe, then overrides."""
 
 import os.path
+import shlex
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,6 +27,7 @@ from hftrain.config.defaults import Request, defaults_version, history
 from hftrain.config.folders import choose_folder
 from hftrain.config.groups import GROUPS, choices, defines_own_method, own_file_wins
 from hftrain.config.identity import default_output_dir
+from hftrain.config.other_tools import TOOLS, tool_of
 from hftrain.config.overrides import hydra_value, key_of, quote
 from hftrain.config.paths import CONFIG_DIR
 from hftrain.config.roles import goes_with_the_model
@@ -121,7 +123,7 @@ def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callab
 def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:
     """Register the defaults and the user's file with Hydra, and return overrides that need no `+`."""
     words = list(argv)
-    from_file = _read_file(Path(words.pop(0))) if words and _is_file(words[0]) else {}
+    from_file = _own_file(Path(words.pop(0))) if words and _is_file(words[0]) else {}
     overrides = [_rewrite(word, sweep) for word in words]
     chosen = dict(word.split("=", 1) for word in overrides if word.split("=")[0] in GROUPS)
     for group in GROUPS:
@@ -166,9 +168,16 @@ def _is_file(word: str) -> bool:
     return os.path.isfile(word) or ("/" in key and not key.lstrip("+~").startswith("hydra/"))
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def _own_file(path: Path) -> dict[str, Any]:
     if path.suffix not in (".yaml", ".yml"):
         raise UserError(f"'{path}' is not a command, a .yaml file or a key=value override. See hftrain --help.")
+    if tool := tool_of(values := read_config_file(path)):
+        command = shlex.join(["hftrain", "import", str(path)])
+        raise UserError(f"{path} is a config for {TOOLS[tool]}. Convert it with: {command} > hftrain.yaml")
+    return values
+
+
+def read_config_file(path: Path) -> dict[str, Any]:
     try:
         values = read_yaml(path)
         values = OmegaConf.to_container(OmegaConf.create(values)) if isinstance(values, dict) else None

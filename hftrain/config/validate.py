@@ -6,6 +6,7 @@ from pydantic import BaseModel, ValidationError
 
 from hftrain.config.data import Columns, DataConfig
 from hftrain.config.groups import method_file
+from hftrain.config.other_tools import hint_for
 from hftrain.config.schema import Config, MethodConfig
 from hftrain.errors import UserError, did_you_mean
 
@@ -36,11 +37,15 @@ REPLACED_ARGS = {
 }
 
 
-def validate(values: dict[str, Any]) -> Config:
+def check_types(values: dict[str, Any]) -> Config:
     try:
-        config = Config.model_validate(values)
+        return Config.model_validate(values)
     except ValidationError as error:
         raise UserError("\n".join(_describe(error, values))) from error
+
+
+def validate(values: dict[str, Any]) -> Config:
+    config = check_types(values)
     _check_required(config)
     _check_open_sections(config)
     _check_columns(config.method, config.data)
@@ -132,5 +137,5 @@ def _unknown_key(key: str) -> str:
     common_args = ("learning_rate", "max_steps", "num_train_epochs", "save_steps", "report_to")
     keys = _all_keys(Config()) + [f"args.{name}" for name in common_args]
     elsewhere = [known for known in keys if known.endswith("." + key.rpartition(".")[2])]
-    hint = f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys)
+    hint = hint_for(key) or (f" Did you mean {elsewhere[0]}?" if elsewhere else did_you_mean(key, keys))
     return f"Unknown key {key}.{hint or ' docs/config.md lists the keys.'}"

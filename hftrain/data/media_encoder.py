@@ -30,6 +30,9 @@ class MediaEncoder(Encoder):
     def preview(self, example: Example) -> str:
         raise NotImplementedError
 
+    def is_right(self, guess: str, answer: str) -> bool:
+        return guess == answer
+
     # What a method calls.
 
     @property

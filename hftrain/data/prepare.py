@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any
@@ -100,6 +100,7 @@ def prepare_data(
         tokenizer=loaded.tokenizer,
         encoder=encoder,
         eval_records=lambda: _records(held_out),
+        records_of=lambda name, indices: _behind(next(part for part in held_out if part.source.name == name), indices),
     )
 
 
@@ -148,11 +149,19 @@ def _combine(parts: list[Encoded]) -> Any:
 
 
 def _records(parts: list[Encoded]) -> Iterator[Record]:
-    for part in parts:
-        rows = set(part.stats["row"].tolist())
-        for index, (_, _, record) in enumerate(islice(part.source.read(), max(rows) + 1)):
-            if index in rows and isinstance(record, Record):
-                yield record
+    return (record for part in parts for _, record in _at_rows(part.source, set(part.stats["row"].tolist())))
+
+
+def _behind(part: Encoded, indices: Sequence[int]) -> dict[int, Record]:
+    rows = {index: int(part.stats["row"][index]) for index in indices}
+    records = dict(_at_rows(part.source, set(rows.values())))
+    return {index: records[row] for index, row in rows.items() if row in records}
+
+
+def _at_rows(source: Source, rows: set[int]) -> Iterator[tuple[int, Record]]:
+    for row, (_, _, record) in enumerate(islice(source.read(), max(rows, default=-1) + 1)):
+        if row in rows and isinstance(record, Record):
+            yield row, record
 
 
 def _summary(parts: list[Encoded], held_out: list[Encoded], encoder: Encoder) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -34,6 +34,8 @@ class PreparedData:
     """None for the ready examples of `dataset._target_`."""
     eval_records: Callable[[], Iterator[Record]] = field(default=lambda: iter(()))
     """Reads the held-out records again, for generation."""
+    records_of: Callable[[str, Sequence[int]], dict[int, Record]] = field(default=lambda name, indices: {})
+    """Reads those behind some examples of one held-out source."""
 
 
 def ready_examples(entry: Target, tokenizer: Any) -> PreparedData:

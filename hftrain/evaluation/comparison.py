@@ -8,7 +8,7 @@ from hftrain.data.sources import find_sources
 from hftrain.devices.engine import is_sharded
 from hftrain.errors import UserError
 from hftrain.rows.purpose import Purpose, purpose_of
-from hftrain.runs.folder import write_json
+from hftrain.runs.evaluations import keep_evaluation
 from hftrain.runs.quality import EVALUATION
 from hftrain.saved import SavedModel
 
@@ -30,7 +30,7 @@ def evaluate_saved(saved: SavedModel, with_base: bool = True) -> dict[str, Any]:
     if saved.run and saved.is_result and is_main_process():
         path = saved.run / EVALUATION
         try:
-            write_json(path, result)
+            keep_evaluation(saved.run, result)
         except OSError as error:
             log.warning("Cannot write %s: %s.", path, error.strerror)
         else:

@@ -6,6 +6,7 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -33,6 +34,7 @@ from hftrain.records import BadRow, Example, Record, RowError
 from hftrain.rows.purpose import purpose_of
 
 _UNKNOWN_REPLY_TOKENS = 256
+_WORDS_OF_A_LABEL = 3
 _NEED_NO_REFERENCE = ("valid_json", "stop_rate")
 
 
@@ -168,11 +170,29 @@ class ReplyMetrics:
                 "reference": self.prompts.whole_reference(self.questions[index]),
                 "reply": self.prompts.decode(replies[index].ids),
                 "base_reply": self.prompts.decode(base_replies[index].ids) if base_replies else None,
+                "right": self._is_right(index, replies[index]),
+                "base_right": self._is_right(index, base_replies[index]) if base_replies else None,
             }
             | self._sample_calls(self.questions[index], replies[index])
             | preview_of(self.encoder, {"pictures": getattr(self.questions[index].ids, "pictures", [])})
             for index in (number * len(replies) // count for number in range(count))
         ]
+
+    def _is_right(self, index: int, reply: Reply) -> bool | None:
+        """None where a reply may be good although it differs from the reference."""
+        text, metrics = self.prompts.decode(reply.ids), self.settings.metrics
+        if self._expected:
+            return self._expected[index].score(text, self.prompts.tokenizer) == 1
+        if self.questions[index].reference is None:
+            return None
+        judge = scores.final_number if "final_number" in metrics else scores.exact_match
+        if judge is scores.exact_match and "exact_match" not in metrics and not self._has_short_answers:
+            return None
+        return any(judge(_without_reasoning(text, each), each) for each in self._references[index])
+
+    @cached_property
+    def _has_short_answers(self) -> bool:
+        return all(len(each.split()) <= _WORDS_OF_A_LABEL for each in chain(*self._references))
 
     def _sample_calls(self, question: Question, reply: Reply) -> dict[str, Any]:
         if not uses_tools(question.record):

@@ -2,9 +2,7 @@
 
 import contextlib
 import gc
-import heapq
 import math
-import os.path
 import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
@@ -22,14 +20,13 @@ from hftrain.data.prepare import load_data
 from hftrain.data.prepared import PreparedData
 from hftrain.devices.arguments import evaluation_arguments
 from hftrain.errors import UserError
-from hftrain.evaluation.reply_metrics import ReplyMetrics, preview_of
+from hftrain.evaluation.reply_metrics import ReplyMetrics
+from hftrain.evaluation.shown_examples import media_samples, worst_examples
 from hftrain.generation.sampling import Reply
 from hftrain.models.load import grow_embeddings, load_saved, use_padding_token
 from hftrain.models.quantised import is_prequantised
 from hftrain.models.trainable import ModelPlan, check_vocabulary
 from hftrain.progress import counting
-from hftrain.records import IGNORE
-from hftrain.reports.marked_text import are_entities
 from hftrain.runs.quality import quality_scores
 from hftrain.saved import SavedModel
 from hftrain.trainers import check_trainer, initial_model, make_trainer, plan_model
@@ -76,12 +73,16 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
     examples = sum(len(dataset) for dataset in data.eval.values())
     samples = metrics.samples(trained.replies, base.replies if base else None) if metrics else []
     if isinstance(data.encoder, MediaEncoder):
-        samples = _media_samples(data.eval, data.encoder, settings.samples, trained, base)
+        samples = media_samples(data.eval, data.encoder, settings.samples, trained.guessed, base and base.guessed)
     return trained.scores | {
         "base": base and base.scores,
         "model": saved.name,
         "base_model": saved.base_name,
-        "data": {"sources": list(data.eval), "examples": examples, "answered": len(trained.replies)},
+        "data": {"sources": list(data.eval), "examples": examples, "answered": len(trained.replies)}
+        | {
+            "trained_on": data.summary.get("eval_overlap") if config.data.train else None,
+            "fingerprint": data.summary.get("eval_fingerprint", "")[:12],
+        },
         "generation": metrics and {"max_new_tokens": metrics.max_new_tokens},
         "samples": samples,
         "worst": trained.worst,
@@ -118,65 +119,6 @@ def _score(
     worst, guessed = [], trainer.guessed if isinstance(trainer, MediaTrainer) else {}
     if isinstance(trainer, StepTrainer) and (data.encoder or data.tokenizer is not None):
         encoder = data.encoder or Encoder(config, data.tokenizer, 0)
-        worst = _worst(trainer.example_losses, data.eval, encoder, config.evaluation.samples, guessed)
+        worst = worst_examples(trainer.example_losses, data, encoder, config.evaluation.samples, guessed)
     finite = {name: value if math.isfinite(value) else None for name, value in quality_scores(scores).items()}
     return Scored(finite, replies, worst, guessed)
-
-
-def _worst(
-    losses: dict[str, list[tuple[float, int]]],
-    datasets: dict[str, Any],
-    encoder: Encoder,
-    count: int,
-    guessed: dict[str, str],
-) -> list[dict[str, Any]]:
-    """The examples with the highest mean loss."""
-    means = (
-        (loss / size, name, index)
-        for name, pairs in zip(datasets, losses.values(), strict=False)
-        for index, (loss, size) in enumerate(pairs)
-        if size and math.isfinite(loss)
-    )
-    return [
-        {"source": name, "index": index, "loss": loss, **_shown(datasets[name], index, encoder, guessed)}
-        for loss, name, index in heapq.nlargest(count, means)
-    ]
-
-
-def _media_samples(
-    datasets: dict[str, Any], encoder: MediaEncoder, count: int, trained: Scored, base: Scored | None
-) -> list[dict[str, Any]]:
-    """They are spread over the data, since a folder is in the order of its classes."""
-    places = [(dataset, index) for dataset in datasets.values() for index in range(len(dataset))]
-    count = min(count, len(places))
-    return [
-        _shown(dataset, index, encoder, trained.guessed)
-        | {"base_reply": base and base.guessed[dataset[index]["content"]]}
-        for dataset, index in (places[len(places) * step // count] for step in range(count))
-    ]
-
-
-def _shown(dataset: Any, index: int, encoder: Encoder, guessed: dict[str, str]) -> dict[str, Any]:
-    """The text up to the first trained token, less the lines that the other examples also begin with, and the rest."""
-    if isinstance(encoder, MediaEncoder):
-        example = dataset[index]
-        texts = {"prompt": example["file"], "reference": encoder.describe(example)["label"]}
-        return texts | {"reply": guessed[example["content"]], "preview": encoder.preview(example)}
-    decode, example = encoder.tokenizer.decode, encoder.readable(dataset[index])
-    sequences = encoder.sequences(example)
-    described = encoder.describe(example)
-    if are_entities(entities := described.get("entities")):
-        return {"prompt": described["text"], "reference": str(described.get("label", "")), "entities": entities}
-    if (label := described.get("label")) is not None:
-        lines = [decode(ids, skip_special_tokens=True) for ids, _ in sequences]
-        return {"prompt": "\n".join(lines), "reference": str(label)}
-    ids, labels = sequences[0]
-    start = next((at for at, label in enumerate(labels) if label != IGNORE), 0)
-    prompt = decode(ids[:start])
-    spread = (encoder.readable(dataset[at]) for at in range(0, len(dataset), len(dataset) // 8 + 1))
-    others = [decode(encoder.sequences(other)[0][0]) for other in spread]
-    shared = os.path.commonprefix([prompt, *others]).rfind("\n") + 1 if len(dataset) > 1 else 0  # noqa: RUF071
-    shared = shared if prompt[shared:] else 0
-    return {"prompt": "…" * bool(shared) + prompt[shared:], "reference": decode(ids[start:])} | preview_of(
-        encoder, example
-    )

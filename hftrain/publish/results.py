@@ -26,13 +26,14 @@ def as_text(value: object) -> str:
 def training_results(folder: Path, run_dir: Path, step: int | None) -> str:
     """From metrics.jsonl, for the weights of `step`. Writes loss.svg into the folder."""
     rows = read_metrics(run_dir)
-    before, after = logged_scores(rows, step, read_state(run_dir) if is_run(run_dir) else RunJson())
+    state = read_state(run_dir) if is_run(run_dir) else RunJson()
+    before, after = logged_scores(rows, step, state)
     curves = {"training": curve(rows, "loss"), "held-out": curve(rows, "eval_loss")}
     if any(curves.values()):
         exported = [step] if step is not None and step < rows[-1]["step"] else []
         (folder / "loss.svg").write_text(line_chart(curves, "Loss", exported), encoding="utf-8")
     if after:
-        return _score_table(before, after)
+        return _score_table(before, after, state.get("data", {}).get("eval_overlap"))
     losses = [point for point in curves["training"] if step is None or point[0] <= step]
     if not losses:
         return "No loss was logged."
@@ -47,7 +48,7 @@ def evaluation_results(run_dir: Path, with_samples: bool) -> str | None:
     """From `hftrain evaluate`, if it has run."""
     if not (evaluation := read_json(run_dir / EVALUATION)):
         return None
-    text = _score_table(*evaluated_scores(evaluation))
+    text = _score_table(*evaluated_scores(evaluation), evaluation.get("data", {}).get("trained_on"))
     if with_samples and evaluation.get("samples"):
         columns = {"Prompt": "prompt", "Reference": "reference", "Before": "base_reply", "After": "reply"}
         rows = [[_sample_text(sample.get(key)) for key in columns.values()] for sample in evaluation["samples"]]
@@ -60,13 +61,14 @@ def table(header: list[str], rows: list[list[Any]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
-def _score_table(before: Scores, after: Scores) -> str:
+def _score_table(before: Scores, after: Scores, trained_on: int | None) -> str:
     columns = {"Before": before, "After": after} if before.keys() & after.keys() else {"After": after}
     rows = [
         [name.removeprefix("eval_"), *(f"{scores[name]:.4g}" if name in scores else "" for scores in columns.values())]
         for name in after
     ]
-    return "On held-out data:\n\n" + table(["Metric", *columns], rows)
+    data = f"data of which {trained_on:,} example(s) were trained on" if trained_on else "held-out data"
+    return f"On {data}:\n\n" + table(["Metric", *columns], rows)
 
 
 def _sample_text(value: Any) -> str:

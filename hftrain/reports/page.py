@@ -17,8 +17,10 @@ from hftrain.reports.chart import line_chart
 from hftrain.reports.gallery import preview_tag
 from hftrain.reports.marked_text import colour_number, pieces
 from hftrain.rows.reasons import count_lines
+from hftrain.runs.evaluations import read_evaluations
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
-from hftrain.runs.quality import EVALUATION, SAMPLES, quality_scores
+from hftrain.runs.listing import rank_runs
+from hftrain.runs.quality import SAMPLES, quality_scores
 from hftrain.runs.secrets import redact
 from hftrain.runs.stored import RunJson
 
@@ -47,8 +49,12 @@ class RunView:
     state: RunJson
     settings: dict[str, Any]
     rows: list[dict[str, Any]]
-    evaluation: dict[str, Any]
+    evaluations: list[dict[str, Any]]
     sampled: list[dict[str, Any]] = field(default_factory=list)
+
+    @property
+    def evaluation(self) -> dict[str, Any]:
+        return self.evaluations[0] if self.evaluations else {}
 
     @property
     def restarts(self) -> list[int]:
@@ -79,6 +85,8 @@ def render_report(folders: list[Path]) -> str:
         runs=runs,
         settings=_settings(runs),
         scores=scores,
+        ranking=[entry | {"run": os.path.relpath(entry["run"], parent)} for entry in rank_runs(paths)],
+        evaluated_scores=evaluated_scores,
         metrics=list({name: None for before, after in scores for name in before | after}),
         charts=_charts(runs),
         count_lines=count_lines,
@@ -89,20 +97,16 @@ def render_report(folders: list[Path]) -> str:
 
 
 def _read(folder: Path, name: str) -> RunView:
-    state, evaluation = read_state(folder), {}
+    state = read_state(folder)
     if state.get("status") == "running" and not is_live(folder):
         state["status"] = "killed"
-    try:
-        evaluation = dict(json.loads((folder / EVALUATION).read_bytes()))
-    except FileNotFoundError:
+    if not (evaluations := read_evaluations(folder)):
         log.info("For sample replies and the worst examples of %s, run 'hftrain evaluate' on it first.", name)
-    except (ValueError, TypeError):
-        log.warning("%s is damaged, so it is left out. 'hftrain evaluate' writes it again.", folder / EVALUATION)
     rows = read_metrics(folder)
     for before, row in pairwise(row for row in rows if "num_tokens" in row):  # TRL logs only the running total.
         if (seconds := row["elapsed"] - before["elapsed"]) > 0:
             row.setdefault("tokens_per_second", (row["num_tokens"] - before["num_tokens"]) / seconds)
-    return RunView(name, state, flatten(redact(read_config(folder))), rows, evaluation, _sampled(folder))
+    return RunView(name, state, flatten(redact(read_config(folder))), rows, evaluations, _sampled(folder))
 
 
 def _sampled(folder: Path) -> list[dict[str, Any]]:
@@ -134,9 +138,13 @@ def _charts(runs: list[RunView]) -> list[str]:
     }
     first = {"reward": "Reward"} | (rewards if len(rewards) > 1 else {})
     first |= {key: _TRAINING_CURVES[key] for key in ("loss", "eval_loss")}
+    if all(
+        data.get("eval_overlap", 0) == data.get("eval_examples") for run in runs for data in [run.state.get("data", {})]
+    ):
+        first["eval_loss"] = "Evaluation loss, on rows that are trained on"
     marks = sorted({step for run in runs for step in run.restarts})
     charts = []
-    for key, title in (first | others | _TRAINING_CURVES).items():
+    for key, title in (first | others | _TRAINING_CURVES | first).items():
         series = {run.name: curve(run.rows, key) for run in runs}
         if any(series.values()):
             charts.append(line_chart(series, title, marks))

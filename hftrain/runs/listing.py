@@ -19,9 +19,13 @@ _LOWER_IS_BETTER = ("loss", "perplexity", "error", "rmse")
 
 
 def list_runs(root: Path, metric: str | None = None) -> list[dict[str, Any]]:
+    return rank_runs(find_runs(root), metric)
+
+
+def rank_runs(folders: list[Path], metric: str | None = None) -> list[dict[str, Any]]:
     """One entry per run, best first. A run that cannot be read is listed as unreadable, with a warning."""
     runs, unreadable = [], []
-    for folder in _find_runs(root):
+    for folder in folders:
         try:
             runs.append((folder, read_state(folder), flatten(redact(read_config(folder))), read_metrics(folder)))
         except UserError as error:
@@ -60,7 +64,7 @@ def list_runs(root: Path, metric: str | None = None) -> list[dict[str, Any]]:
     return sorted(entries, key=lambda entry: (entry["best"] is None, sign * (entry["best"] or 0))) + unreadable
 
 
-def _find_runs(root: Path) -> list[Path]:
+def find_runs(root: Path) -> list[Path]:
     found = []
     for folder, subfolders, names in os.walk(root):
         subfolders[:] = sorted(name for name in subfolders if not name.startswith((".", "checkpoint-")))

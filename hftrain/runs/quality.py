@@ -3,6 +3,7 @@
 from typing import Any
 
 EVALUATION = "evaluation.json"
+OTHER_EVALUATIONS = "evaluations"
 SAMPLES = "samples.json"
 """Of a method that samples while it trains: some completions of its first generation, and of its latest."""
 _NOT_QUALITY = ("_runtime", "_per_second", "_preparation_time", "_num_tokens")

@@ -21,7 +21,7 @@ from hftrain.errors import DiskFull, HftrainError, Interrupted, UserError
 from hftrain.runs import disk
 from hftrain.runs import folder as files
 from hftrain.runs.checkpoints import list_checkpoints, read_manifest
-from hftrain.runs.quality import EVALUATION
+from hftrain.runs.quality import EVALUATION, OTHER_EVALUATIONS
 from hftrain.runs.secrets import redact
 from hftrain.runs.stop import Stop
 from hftrain.runs.stored import Manifest, RunJson
@@ -66,13 +66,13 @@ class RunState:
         self.update(step=step, checkpoint_step=step, best=manifest.get("best"))
 
     def _retire_results(self) -> None:
-        """final/ and evaluation.json are about to be out of date, so they move to names with their step."""
+        """final/ and its evaluations are about to be out of date, so they move to names with their step."""
         step = Path(self.state.get("final_checkpoint") or "checkpoint-0").name.rpartition("-")[2]
-        for path in (self.folder / "final", self.folder / EVALUATION):
+        for path in (self.folder / "final", self.folder / EVALUATION, self.folder / OTHER_EVALUATIONS):
             if is_main_process() and path.exists():
                 kept = _keep_as(path, f"{path.stem}-{step}{path.suffix}")
                 log.info("The earlier %s is now %s.", path.name, kept)
-                if kept.is_dir():
+                if path.name == "final":
                     self.state.setdefault("earlier_exports", {})[kept.name] = RunJson(
                         final_checksums=self.state.get("final_checksums"), final_sizes=self.state.get("final_sizes")
                     )

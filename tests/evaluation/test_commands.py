@@ -7,6 +7,7 @@ from html.parser import HTMLParser
 
 import peft
 import pytest
+import yaml
 
 import hftrain
 from hftrain.cli.main import main
@@ -54,8 +55,10 @@ def test_evaluate_prints_only_json_that_matches_plain_pytorch_and_changes_nothin
     losses = [loss / count for loss, count in (parts.plain_loss(model, tokenizer, chat) for chat in chats)]
     assert [example["loss"] for example in result["worst"]] == pytest.approx(sorted(losses, reverse=True), abs=1e-4)
     hardest = chats[losses.index(max(losses))]
-    assert hardest[1]["content"] in result["worst"][0]["prompt"]
-    assert result["worst"][0]["reference"].startswith(hardest[2]["content"])
+    worst = result["worst"][0]
+    assert (worst["prompt"], worst["reference"]) == (hardest[1]["content"], hardest[2]["content"])
+    assert worst["place"].endswith(f"{held_out.name}, line {chats.index(hardest) + 1}")
+    assert [sample["right"] for sample in result["samples"]] == right
 
 
 def test_evaluate_a_checkpoint_on_other_data_without_the_training_data(run, chats, held_out, command):
@@ -163,7 +166,7 @@ def test_report_shows_results_as_text_and_needs_nothing_else(run, tmp_path, comm
     command("report", run)
 
     page = Page(run / "report.html")
-    assert page.texts.count(markup) == 2 and "<b>run" in page.texts
+    assert page.texts.count(markup) == 4 and "<b>run" in page.texts
     assert not any(tag in ("script", "img", "link") or {"src", "href"} & set(named) for tag, named in page.tags)
     assert {f"{result['eval_loss']:.4f}", f"{result['base']['eval_loss']:.4f}", "160", "at step 20"} <= set(page.texts)
     assert {"Training loss", "Learning rate", "Tokens per second", "eval_exact_match"} <= set(page.texts)
@@ -181,12 +184,39 @@ def test_report_overlays_runs_that_were_not_evaluated(run, basic, tmp_path, comm
     assert {"seed", "7", "copy", "run", f"{metrics['eval_loss']:.4f}"} <= set(page.texts)
 
 
+def test_results_on_other_rows_are_kept_and_trained_rows_are_not_called_held_out(run, held_out, command):
+    training = yaml.safe_load((run / "config.yaml").read_text())["data"]["train"]
+    results = [json.loads(command("evaluate", run, f"data.eval={file}", "--json").out) for file in (held_out, training)]
+    (kept,) = (run / "evaluations").iterdir()
+    assert [json.loads(path.read_text()) for path in (kept, run / "evaluation.json")] == results
+    command("report", run)
+    page = Page(run / "report.html")
+    assert {f"{result['eval_loss']:.4f}" for result in results} | {"Worst examples"} <= set(page.texts)
+    assert "All of them were trained on, so these scores flatter the model." in page.texts
+    marks = [sample[key] for sample in results[1]["samples"] for key in ("right", "base_right")]
+    assert (page.count("td", "right"), page.count("td", "wrong")) == (marks.count(True), marks.count(False)) != (0, 0)
+
+    command("evaluate", run)
+    assert [json.loads(path.read_text()) for path in (run / "evaluations").iterdir()] == results[1:]
+
+
+def test_report_ranks_the_runs_of_a_folder(basic, tmp_path, held_out, command):
+    losses = {}
+    for name, rate in (("a", 1e-5), ("b", 1e-2)):
+        own = [f"args.learning_rate={rate}", f"output_dir={tmp_path / 'sweep' / name}", "save_final_model=false"]
+        losses[name] = hftrain.train([*basic, f"data.eval={held_out}", *own]).metrics["eval_loss"]
+    command("report", tmp_path / "sweep")
+    texts = [text for text in Page(tmp_path / "sweep" / "report.html").texts if text.strip()]
+    at = texts.index("args.learning_rate") + 1
+    assert texts[at : at + 8] == ["b", f"{losses['b']:.4f}", "4", "0.01", "a", f"{losses['a']:.4f}", "4", "1e-05"]
+
+
 def test_help_the_report_and_bad_input_need_no_torch(run, held_out, tmp_path):
     (run / "checkpoint-40" / "model.safetensors").write_bytes(b"")
     cases = [
         *((f"{name} --help", 0, f"hftrain {name} runs/a") for name in ("evaluate", "chat", "report")),
         (f"report {run}", 0, "report.html"),
-        (f"report {tmp_path}", 2, "is not a run"),
+        (f"report {held_out}", 2, "is not a run"),
         (f"report {run} --output {run}/run.json", 2, "ends in .html"),
         (f"evaluate {tmp_path}/absent", 2, "is not a folder"),
         (f"evaluate {tmp_path}", 2, "holds no weights"),

@@ -12,6 +12,7 @@ from hftrain.data.encoder import IDS
 from hftrain.data.media_encoder import MEDIA_COLUMNS, MediaEncoder
 from hftrain.media.sounds import decode_sound, preview_url, seconds_of
 from hftrain.methods.transcribe.ctc_text import CtcText
+from hftrain.methods.transcribe.error_rates import normalised
 from hftrain.methods.transcribe.whisper_text import WhisperText
 from hftrain.models.load import load_model_config
 from hftrain.models.speech_recogniser import is_whisper
@@ -34,6 +35,9 @@ class SpeechEncoder(MediaEncoder):
     @property
     def examples_a_pass(self) -> int | None:  # type: ignore[override]
         return self.family.examples_a_pass
+
+    def is_right(self, guess: str, answer: str) -> bool:
+        return normalised(guess) == normalised(answer)
 
     def settings(self) -> Any:
         family, rate = self.family, self.processor.feature_extractor.sampling_rate

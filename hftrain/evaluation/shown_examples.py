@@ -1,0 +1,83 @@
+"""Held-out examples as people are shown them: those with the highest loss, and samples of pictures and clips."""
+
+import contextlib
+import heapq
+import math
+from typing import Any
+
+from hftrain.data.encoder import CannotPrompt, Encoder
+from hftrain.data.media_encoder import MediaEncoder
+from hftrain.data.prepared import PreparedData
+from hftrain.evaluation.reply_metrics import preview_of
+from hftrain.records import IGNORE, BadRow, Example, Record
+from hftrain.reports.marked_text import are_entities
+
+Guesses = dict[str, str]
+"""What a model made of each picture or clip, by its content."""
+
+
+def worst_examples(
+    losses: dict[str, list[tuple[float, int]]], data: PreparedData, encoder: Encoder, count: int, guessed: Guesses
+) -> list[dict[str, Any]]:
+    """By mean loss."""
+    means = (
+        (loss / size, name, index)
+        for name, pairs in zip(data.eval, losses.values(), strict=False)
+        for index, (loss, size) in enumerate(pairs)
+        if size and math.isfinite(loss)
+    )
+    worst = heapq.nlargest(count, means)
+    records = {name: data.records_of(name, [index for _, own, index in worst if own == name]) for name in data.eval}
+    return [
+        {"source": name, "index": index, "place": record.place if record else "", "loss": loss}
+        | (
+            _of_media(example, encoder, guessed)
+            if isinstance(encoder, MediaEncoder)
+            else _of_text(example, encoder, record)
+        )
+        for loss, name, index in worst
+        for example, record in [(data.eval[name][index], records[name].get(index))]
+    ]
+
+
+def media_samples(
+    datasets: dict[str, Any], encoder: MediaEncoder, count: int, guessed: Guesses, by_base: Guesses | None
+) -> list[dict[str, Any]]:
+    """They are spread over the data, since a folder is in the order of its classes."""
+    places = [(dataset, index) for dataset in datasets.values() for index in range(len(dataset))]
+    count, samples = min(count, len(places)), []
+    for dataset, index in (places[len(places) * step // count] for step in range(count)):
+        shown = _of_media(dataset[index], encoder, guessed)
+        before = by_base and by_base[dataset[index]["content"]]
+        is_right = None if before is None else encoder.is_right(str(before), shown["reference"])
+        samples.append(shown | {"base_reply": before, "base_right": is_right})
+    return samples
+
+
+def _of_media(example: Example, encoder: MediaEncoder, guessed: Guesses) -> dict[str, Any]:
+    reference, reply = encoder.describe(example)["label"], guessed[example["content"]]
+    texts = {"prompt": example["file"], "reference": reference, "reply": reply}
+    return texts | {"right": encoder.is_right(reply, reference), "preview": encoder.preview(example)}
+
+
+def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[str, Any]:
+    """Without the tokens of a template."""
+    example = encoder.readable(example)
+    sequences, described = encoder.sequences(example), encoder.describe(example)
+
+    def words(ids: list[int]) -> str:
+        return encoder.tokenizer.decode(ids, skip_special_tokens=True)
+
+    if are_entities(entities := described.get("entities")):
+        return {"prompt": described["text"], "reference": str(described.get("label", "")), "entities": entities}
+    if (label := described.get("label")) is not None:
+        return {"prompt": "\n".join(words(ids) for ids, _ in sequences), "reference": str(label)}
+    ids, labels = sequences[0]
+    start = next((at for at, label in enumerate(labels) if label != IGNORE), 0)
+    texts = {"prompt": words(ids[:start]), "reference": words(ids[start:])}
+    if record and (record.values or record.prompt_and_reference()[0]):
+        with contextlib.suppress(BadRow, CannotPrompt):  # Then its tokens are all that is known of it.
+            question = encoder.ask(record)
+            if reference := encoder.prompter.whole_reference(question):
+                texts = {"prompt": question.text, "reference": reference}
+    return texts | preview_of(encoder, example)
