@@ -210,7 +210,7 @@ def test_imported_configs_train_on_the_same_text(imported, tiny_llama):
     factory = {"model_name_or_path": str(tiny_llama), "dataset": "faq", "lora_rank": 2, "cutoff_len": 128}
     for number, (values, modules) in enumerate([(axolotl, 2), (factory, 7)]):
         imported(common | values | {"output_dir": f"run{number}"})
-        example = hftrain.inspect("ours.yaml").examples[0]
+        example = next(hftrain.inspect("ours.yaml").examples())
         assert "Is it free?\nIn May." in example["text"] and example["trained"] == ["Yes.<|im_end|>"]
         saved = json.loads((hftrain.train("ours.yaml").model_dir / "adapter_config.json").read_text())
         assert (saved["r"], len({name.rpartition(".")[2] for name in saved["target_modules"]})) == (2, modules)

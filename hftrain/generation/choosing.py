@@ -15,8 +15,11 @@ class Cuts:
     top_k: int | None = None
     top_p: float | None = None
     min_p: float | None = None
+    vocabulary: int | None = None
+    """No token from this id on is drawn either."""
 
     def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits[:, : self.vocabulary]
         for kind, value, off in (
             (TopKLogitsWarper, self.top_k, 0),
             (TopPLogitsWarper, self.top_p, 1),

@@ -187,7 +187,8 @@ class SftTrainer(StepTrainer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         if self.args.label_smoothing_factor:
-            raise UserError("args.label_smoothing_factor is not supported by method=sft. Remove it.")
+            method = self.run_config.method.name
+            raise UserError(f"args.label_smoothing_factor is not supported by method={method}. Remove it.")
 
     @classmethod
     def fit_config(cls, config: Config) -> None:

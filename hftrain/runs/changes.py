@@ -1,6 +1,7 @@
 """Decide whether a checkpoint may be continued under today's settings and devices."""
 
 import json
+import os.path
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from hftrain.config.schema import Config
 from hftrain.config.urls import comparable_url
 from hftrain.console import log
 from hftrain.errors import UserError
-from hftrain.models.source import weights_identity
+from hftrain.models.source import ADAPTER_CONFIG, weights_identity
 from hftrain.runs.checkpoints import Devices, devices_of
 from hftrain.runs.format_1.redaction import as_in_format_1
 
@@ -29,7 +30,15 @@ def settings_of(config: Config, data_fingerprint: str) -> dict[str, Any]:
     # Any commit changes a Hub model's identity, so it counts only under an adapter, whose checkpoints lack the base.
     if name and (config.peft.name != "none" or Path(name).expanduser().is_dir()):
         settings[WEIGHTS] = weights_identity(name, config.model.revision)
+    for key, value in list(settings.items()):  # A Trainer's further models, such as a teacher.
+        if key.startswith("trainer.") and isinstance(value, str) and _holds_a_model(value):
+            settings[f"{key} (content)"] = weights_identity(value)
     return settings
+
+
+def _holds_a_model(name: str) -> bool:
+    files = ("config.json", ADAPTER_CONFIG, f"final/{ADAPTER_CONFIG}", "final/config.json")
+    return bool(name) and any(os.path.isfile(os.path.join(os.path.expanduser(name), file)) for file in files)
 
 
 def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, source: Path) -> bool:
@@ -43,6 +52,8 @@ def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, s
     changed = {key: (was, now) for key, (was, now) in pairs.items() if was not in (now, as_released.get(key, now))}
     # Format 1 kept some credentials. They are not shown, and renewing them is no change.
     changed = {key: (_comparable(key, was), now) for key, (was, now) in changed.items() if _comparable(key, was) != now}
+    unknown = {key for key in old.keys() ^ new.keys() if key.startswith("trainer.") and key.endswith(" (content)")}
+    changed = {key: pair for key, pair in changed.items() if key not in unknown}
     if not (old.get(WEIGHTS) and new.get(WEIGHTS)):
         changed.pop(WEIGHTS, None)
     elif WEIGHTS not in changed:  # The same weights may move, or be pinned to their commit.

@@ -143,6 +143,49 @@ def test_a_missing_or_foreign_teacher_is_refused(words, tiny_bert, tmp_path):
             hftrain.train([*words, f"trainer.teacher={name}"])
 
 
+@pytest.mark.parametrize("setting", ["peft.init_lora_weights=pissa", "peft.bias=all"])
+def test_an_adapter_that_changes_its_base_leaves_the_teacher_as_it_was(setting, words, tmp_path, capsys):
+    base = families.save_family(tmp_path / "base", "qwen2")
+    words = [*words, f"model.name={base}", f"trainer.teacher={base}", "peft=lora", setting, "args.learning_rate=1e-2"]
+    result = hftrain.train([*words, "trainer.label_weight=0.5"])
+    examples = list(hftrain.inspect(words)._inspection.data.train)
+    gap = mean_terms(tiny.load_trained(result.model_dir), load(base), examples)[0]
+    assert result.metrics["eval_kl"] == pytest.approx(gap.item(), rel=1e-3)
+    assert "nothing to learn" not in capsys.readouterr().err
+    hftrain.train([*words, "dry_run=true"])
+    assert "nothing to learn" in capsys.readouterr().err
+
+
+def test_a_student_samples_only_what_the_teacher_can_read(words, tiny_llama, wider, monkeypatch):
+    own, steps = DistillTrainer._with_samples, []
+    monkeypatch.setattr(DistillTrainer, "_with_samples", lambda *given: steps.append(own(*given)) or steps[-1])
+    words = [word for word in words if not word.startswith("data.")] + [*ONE_STEP, "trainer.answers=student"]
+    words += [f"model.name={wider}", f"trainer.teacher={tiny_llama}", "trainer.max_new_tokens=20"]
+    documents = [{"text": " ".join(tiny.WORDS[start : start + 6])} for start in range(4)]
+    hftrain.train(words, train_data=documents)
+    assert max(max(row["input_ids"]) for row in steps[0]) < 320
+    assert all(row["labels"].count(-100) >= 3 for row in steps[0])
+
+
+def test_what_the_teacher_cannot_judge_is_refused(words, tmp_path):
+    short = tiny.save_model(tmp_path / "short", max_position_embeddings=8)
+    for settings, message in (
+        ([f"trainer.teacher={short}"], "has a context of 8 tokens"),
+        (["model.new_tokens=[<new>]"], "lacks some of the student's tokens, such as <new>"),
+        (["trainer.answers=student", "data.train_on=everything"], "where an answer starts"),
+    ):
+        with pytest.raises(UserError, match=message):
+            hftrain.train([*words, *settings])
+
+
+def test_a_replaced_teacher_is_a_changed_setting(words, tmp_path):
+    words = [*words, f"trainer.teacher={tiny.save_model(tmp_path / 'teacher')}"]
+    hftrain.train([*words, "args.max_steps=1"])
+    tiny.save_model(tmp_path / "teacher", initializer_range=0.5)
+    with pytest.raises(UserError, match=r"trainer\.teacher \(content\)"):
+        hftrain.train([*words, "args.max_steps=2"])
+
+
 def test_sampling_resumes_exactly_and_evaluate_agrees(words, broken_and_whole):
     settings = ["trainer.answers=student", "trainer.max_new_tokens=4", "peft=lora", "peft.lora_dropout=0.1"]
     resumed, whole = broken_and_whole([*words, *settings, "train_batch_size=3", "args.max_steps=4"])

@@ -1,12 +1,14 @@
 """Rewards as people write or train them, and what a GRPO run shows of its completions."""
 
 import json
+from statistics import fmean
 
 import pytest
 
 import hftrain
 from hftrain.cli.main import main
 from hftrain.errors import UserError
+from tests import tiny
 from tests.methods import cases
 
 HERE = "tests.methods.test_grpo_rewards"
@@ -15,6 +17,7 @@ seen = cases.SEEN
 
 
 def as_in_trl(prompts, completions, answer, **kwargs):
+    assert all("content" in completion[0] for completion in completions)
     seen["trl"] = [
         (prompt[0]["role"], prompt[-1]["content"], completion[0]["content"])
         for prompt, completion in zip(prompts, completions, strict=True)
@@ -62,7 +65,7 @@ def test_real_lists_of_messages_are_one_setting_away(case, tmp_path):
 
 
 def test_a_reward_run_gives_the_scores_that_it_predicts(case, sft_adapter, tmp_path):
-    judge = hftrain.train([*case("reward"), "peft=lora", f"output_dir={tmp_path / 'judge'}"])
+    judge = hftrain.train([*case("reward"), "peft=lora", "data.system=one two", f"output_dir={tmp_path / 'judge'}"])
     words = [*case("grpo"), *SHORT, f"trainer.rewards.seen._target_={HERE}.as_in_trl"]
     result = hftrain.train(
         [*words, f"trainer.rewards.run={judge.output_dir}", f"trainer.rewards.folder.model={judge.model_dir}"]
@@ -73,6 +76,41 @@ def test_a_reward_run_gives_the_scores_that_it_predicts(case, sft_adapter, tmp_p
         assert result.metrics[f"rewards/{name}/mean"] == pytest.approx(sum(scores) / len(scores), abs=1e-5)
     with pytest.raises(UserError, match=r"trainer\.rewards\.run: .* does not give one score"):
         hftrain.train([*words, f"trainer.rewards.run={sft_adapter}"])
+
+
+def test_a_reward_run_sees_the_rows_tools(case, tmp_path):
+    template = "{% if tools %}{{ tools | tojson }}{% endif %}" + tiny.CHATML
+    base = f"model.name={tiny.save_model(tmp_path / 'base', chat_template=template)}"
+    judge = hftrain.train([*case("reward"), base, f"output_dir={tmp_path / 'judge'}"]).output_dir
+    tools = [{"type": "function", "function": {"name": "red", "parameters": {"type": "object", "properties": {}}}}]
+    asked = tiny.write_jsonl(tmp_path / "asked.jsonl", [row | {"tools": tools} for row in cases.rows("grpo", 4)])
+    rewards = [f"trainer.rewards.seen._target_={HERE}.as_in_trl", f"trainer.rewards.run={judge}"]
+    result = hftrain.train([*case("grpo"), *SHORT, base, f"data.train={asked}", *rewards])
+    rows = [{"prompt": prompt, "completion": said if said.strip() else "."} for _, prompt, said in seen["trl"]]
+    with_tools, without = (
+        fmean(row["prediction"] for row in hftrain.predict(judge, [row | more for row in rows]))
+        for more in ({"tools": tools}, {})
+    )
+    assert without != pytest.approx(with_tools, abs=1e-4) == result.metrics["rewards/run/mean"]
+
+
+def test_a_function_that_makes_the_reward(case):
+    entry = "{_target_:trl.rewards.get_soft_overlong_punishment,max_completion_len:2,soft_punish_cache:1}"
+    result = hftrain.train([*case("grpo"), *SHORT, f"trainer.rewards.long={entry}"])
+    assert -1 <= result.metrics["rewards/long/mean"] < 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("args.temperature=0", "Set it above 0"),
+        ("trainer.rewards.a=hftrain.methods.rewards.valid_json", "For a function, write trainer.rewards.a._target_="),
+        ("trainer.rewards.a={_target_:hftrain.methods.rewards.valid_json,as_messages:true}", "your own functions"),
+    ],
+)
+def test_slips_are_explained(case, setting, message):
+    with pytest.raises(UserError, match=message):
+        hftrain.train([*case("grpo"), *SHORT, setting])
 
 
 def test_a_run_that_cannot_learn_says_so_early(case, tmp_path, capsys):

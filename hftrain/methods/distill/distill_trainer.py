@@ -14,13 +14,22 @@ from transformers.integrations import is_deepspeed_zero3_enabled
 from hftrain.batching.loader import Step
 from hftrain.config.schema import Config
 from hftrain.console import log
+from hftrain.data.prepared import PreparedData
 from hftrain.devices.engine import engine_name, is_sharded
 from hftrain.errors import UserError
+from hftrain.generation.choosing import Cuts
 from hftrain.generation.sampling import generate, without_dropout
 from hftrain.kernels.choice import checked_layers
 from hftrain.kernels.layers import FastLayers
 from hftrain.methods.distill.divergences import Divergence, divergence, in_chunks
-from hftrain.methods.distill.teacher import Teacher, check_teacher, is_the_students_base, load_teacher
+from hftrain.methods.distill.teacher import (
+    Teacher,
+    check_context,
+    check_teacher,
+    is_teacher,
+    is_the_students_base,
+    load_teacher,
+)
 from hftrain.methods.sft import SftTrainer
 from hftrain.packed.forward import Forward
 from hftrain.packed.layouts import Batch, count_targets
@@ -44,6 +53,7 @@ class DistillTrainer(SftTrainer):
     def __init__(
         self,
         *,
+        data: PreparedData,
         teacher: str | None = None,
         divergence: Divergence = "forward_kl",
         temperature: PositiveFloat = 1.0,
@@ -55,6 +65,8 @@ class DistillTrainer(SftTrainer):
         super().__init__(**kwargs)
         self.divergence, self.temperature, self.label_weight = divergence, temperature, label_weight
         self.samples_answers, self.max_new_tokens = answers == "student", max_new_tokens
+        longest = data.summary.get("max_length" if data.summary.get("streaming") else "longest", 0)
+        check_context(self.run_config, longest + self.samples_answers * max_new_tokens)
         self._module = self.model
         self._teacher_model = load_teacher(self.run_config, self.model, self.args)
         self._taught: dict[int, Tensor] = {}
@@ -66,6 +78,14 @@ class DistillTrainer(SftTrainer):
         if config.args.get("torch_compile"):
             raise UserError("args.torch_compile is not supported by method=distill. Remove it.")
         check_teacher(config)
+        options = config.trainer.options
+        if options.get("answers") == "student" and config.data.train_on == "everything":
+            raise UserError("trainer.answers=student must know where an answer starts. Remove data.train_on.")
+        if config.model.name and is_teacher(config, config.model.name) and not options.get("label_weight"):
+            log.warning(
+                "The student starts as the teacher, so it has nothing to learn. Name a better teacher or, to learn the "
+                "data while staying near this one, set trainer.label_weight=0.5."
+            )
 
     @classmethod
     def memory_use(cls, config: Config, args: Any) -> MemoryUse:
@@ -156,6 +176,7 @@ class DistillTrainer(SftTrainer):
                 seed=seeds,
                 sharded=args.world_size > 1 and (engine_name() == "fsdp" or is_deepspeed_zero3_enabled()),
                 copies=[1] * len(own),
+                cuts=Cuts(vocabulary=self.teacher.forward.vocabulary),
             )
         answers = dict(gather_object([(at, reply.with_stop) for at, reply in zip(own, replies, strict=True)]))
         sampled = [
@@ -176,7 +197,8 @@ class DistillTrainer(SftTrainer):
 
 
 def _before_last_answer(example: Example) -> list[int]:
-    """Of a document, which is trained from its start, that is the first token."""
+    """A document is trained from its start, so the student continues its first half."""
     is_trained = np.asarray(example["labels"]) != IGNORE
     starts = np.flatnonzero(is_trained[1:] & ~is_trained[:-1]) + 1
-    return list(example["input_ids"][: starts[-1] if starts.size else 1])
+    is_document = not starts.size or starts[-1] == 1
+    return list(example["input_ids"][: max(len(is_trained) // 2, 1) if is_document else starts[-1]])

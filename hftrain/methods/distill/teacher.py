@@ -20,12 +20,14 @@ from hftrain.generation.sampling import without_dropout
 from hftrain.kernels.layers import FastLayers
 from hftrain.kernels.products import compute_dtype, product
 from hftrain.models.kinds import CausalLm
-from hftrain.models.load import load_model_config, load_saved, weights_source
+from hftrain.models.load import context_length, load_model_config, load_saved, weights_source
 from hftrain.models.merging import merged
-from hftrain.models.source import resolve_model
+from hftrain.models.source import adapter_config, resolve_model
 from hftrain.packed.forward import Forward
 from hftrain.packed.layouts import Batch, PackedRow
 from hftrain.runs.exported import check_weights
+
+_PLAIN_STARTS = (True, False, "gaussian")
 
 
 def check_teacher(config: Config) -> None:
@@ -38,8 +40,15 @@ def check_teacher(config: Config) -> None:
             raise UserError(f"{name} {problem}. Name a causal language model.")
         vocabulary = load_tokenizer(settings).tokenizer.get_vocab()
     except UserError as error:
-        raise UserError(f"trainer.teacher: {str(error).removeprefix('model.name: ')}") from error
-    if vocabulary != load_tokenizer(config.model, config.tokenizer).tokenizer.get_vocab():
+        words = str(error).removeprefix("model.name: ").replace("model.name and model.revision", "the name")
+        raise UserError(f"trainer.teacher: {words}") from error
+    own = load_tokenizer(config.model, config.tokenizer).tokenizer.get_vocab()
+    if vocabulary.items() < own.items():
+        raise UserError(
+            f"trainer.teacher: {name} lacks some of the student's tokens, such as {min(own.keys() - vocabulary)}. Do "
+            "without the model.new_tokens or model.chat_template that adds them, or train the teacher with them first."
+        )
+    if vocabulary != own:
         raise UserError(
             f"trainer.teacher: {name} has another tokenizer than the student, so their predictions cannot be compared. "
             "Choose one of the student's family, or let it answer with 'hftrain predict', and train on that with sft."
@@ -51,9 +60,23 @@ def is_the_students_base(config: Config) -> bool:
     model = config.model
     if config.peft.name == "none" or model.target or model.config or engine_name(config.args) in ("deepspeed", "fsdp"):
         return False
-    base, revision, _ = weights_source(str(model.name), model.revision)
-    names = (base, resolve_model(config.trainer.options["teacher"]))
-    return revision is None and len({Path(name).resolve() for name in names}) == 1
+    base, revision, adapter = weights_source(str(model.name), model.revision)
+    lora = adapter_config(adapter, model.revision) if adapter else config.peft.options
+    changes_its_base = lora.get("bias", "none") != "none" or lora.get("init_lora_weights", True) not in _PLAIN_STARTS
+    return revision is None and not changes_its_base and is_teacher(config, base)
+
+
+def is_teacher(config: Config, name: str) -> bool:
+    return len({Path(resolve_model(each)).resolve() for each in (name, config.trainer.options["teacher"])}) == 1
+
+
+def check_context(config: Config, longest: int) -> None:
+    settings = _settings(config)
+    if (context := context_length(load_model_config(settings))) and longest > context:
+        raise UserError(
+            f"trainer.teacher: {settings.name} has a context of {context} tokens, and an example may have {longest}. "
+            "Lower data.max_length, or trainer.max_new_tokens if the student samples."
+        )
 
 
 def load_teacher(config: Config, student: Any, args: Any) -> Any:

@@ -52,6 +52,8 @@ class GrpoTrainer(FastGrpo):
                 find_reward_model(reward.model, reward.key)
             elif entry["_target_"].startswith("hftrain."):  # These are safe to try, which checks their arguments.
                 reward([], completions=[])
+        if config.args.get("temperature") == 0:
+            raise UserError("args.temperature=0 would make a prompt's completions all alike. Set it above 0.")
         if config.args.get("sync_ref_model") and config.peft.name != "none":
             raise UserError("args.sync_ref_model needs peft=none: an adapter has no reference weights to move.")
 

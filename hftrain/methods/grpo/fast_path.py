@@ -156,12 +156,10 @@ class FastGrpo(TrlMethod, trl.GRPOTrainer):
         self._backward(model, batches, self.scorer)
         with torch.no_grad():  # For the loss and the figures that TRL logs.
             tables = [batch.log_probs(batch.found) for batch in batches]
-            entropy = -torch.cat(
-                [
-                    torch.zeros(0, device=self.args.device),
-                    *(values for batch in batches for values in batch.found.values()),
-                ]
-            ).mean()
+            found = [values for batch in batches for values in batch.found.values()]
+            known = torch.cat([tables[0].new_zeros(0), *found])
+            total, count = self.accelerator.reduce(torch.stack([known.sum(), known.new_tensor(len(known))]), "sum")
+            entropy = -total / count
             losses = [self._trl_loss(batch, table, entropy) for batch, table in zip(batches, tables, strict=True)]
         self._metrics["train"]["step_time"].append(time.perf_counter() - self._started)
         return torch.stack(losses).sum()

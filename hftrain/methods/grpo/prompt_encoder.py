@@ -15,6 +15,7 @@ from hftrain.data.encoder import IDS
 from hftrain.errors import UserError
 from hftrain.records import BadRow, Example, Record
 
+_FOR_REWARDS = ("messages", "tools")
 _CALL_REWARD = ("hftrain.methods.rewards.tool_calls", "hftrain.evaluation.rewards.tool_calls")
 
 
@@ -28,18 +29,18 @@ class _WithCalls(str):
 class PromptEncoder(AnswerEncoder):
     """A prompt, with its row for the rewards. A prompt is never cut: one that is too long is dropped."""
 
-    schema = pa.schema({"input_ids": IDS, "reference": pa.string(), "columns": pa.string(), "messages": pa.string()})
+    schema = pa.schema({"input_ids": IDS} | dict.fromkeys(("reference", "columns", *_FOR_REWARDS), pa.string()))
     passes_columns_on = True
 
     def describe(self, example: Example) -> dict[str, Any]:
-        return super().describe({key: value for key, value in example.items() if key != "messages"})
+        return super().describe({key: value for key, value in example.items() if key not in _FOR_REWARDS})
 
     def settings(self) -> Any:
         return "tool_calls" if self._judges_calls else None
 
     def example_identity(self, example: Example) -> Example:
         """The first release had no `messages`, and left the calls out of a reference. Its runs must resume."""
-        reference, example = example.get("reference"), {key: example[key] for key in example if key != "messages"}
+        reference, example = example.get("reference"), {key: example[key] for key in example if key not in _FOR_REWARDS}
         return example | {"reference": reference.words} if isinstance(reference, _WithCalls) else example
 
     def encode(self, record: Record) -> list[Example]:
@@ -57,7 +58,8 @@ class PromptEncoder(AnswerEncoder):
             whole = self.prompter.whole_reference(question) or ""
             reference = _WithCalls(self.prompter.calls.without_special_tokens(whole))
             reference.words = question.reference
-        examples = self.prompt_example(record, ids, reference, messages=json.dumps(prompt, default=str))
+        chat = {"messages": json.dumps(prompt, default=str), "tools": json.dumps(record.tools, default=str)}
+        examples = self.prompt_example(record, ids, reference, **chat)
         if self._judges_calls:
             columns = json.dumps(record.columns | {"expected_calls": self._expected_calls(question)}, default=str)
             return [example | {"columns": columns} for example in examples]

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -34,6 +35,8 @@ class Reward:
         if type(self.weight) not in (int, float):
             raise UserError(f"{self.key}.weight={self.weight!r}: it should be a number.")
         self.as_messages = options.pop("as_messages", bool(self.model))
+        if self.as_messages and options["_target_"].startswith("hftrain.") and not self.model:
+            raise UserError(f"{self.key}.as_messages is for your own functions: hftrain's take text. Remove it.")
         self.function = UserFunction.of(Target(**options), self.key, fill_kwargs=True)
 
     def __call__(self, example: list[Example], **lists: Any) -> Any:
@@ -54,10 +57,13 @@ class Reward:
             if inspect.iscoroutine(result):
                 with ThreadPoolExecutor(1) as thread:  # A notebook's own thread already runs an event loop.
                     result = thread.submit(asyncio.run, result).result()
-        except TypeError as error:
-            if "string indices" in str(error) and not self.as_messages:
+        except (TypeError, AttributeError) as error:
+            if re.search("string indices|'(str|_Chat|_Turn)' object", str(error)) and not self.as_messages:
                 error.add_note(f"If it wants real lists of messages, set {self.key}.as_messages=true.")
             raise
+        if callable(result):  # The entry makes a reward, as TRL's get_repetition_penalty_reward does.
+            self.function = UserFunction(result, self.key, fill_kwargs=True)
+            return self(example, **lists)
         if not hasattr(result, "__len__") or len(result) != len(example):
             raise UserError(
                 f"{self.key} must return a list with one number for each of its {len(example)} completions."
@@ -69,7 +75,8 @@ class Reward:
         asked = [chat or [{"role": "user", "content": str(text)}] for chat, text in zip(asked, prompts, strict=True)]
         said = [[{"role": "assistant", "content": text}] for text in completions]
         if self.as_messages:
-            return {"prompts": asked, "completions": said}
+            tools = {"tools": [json.loads(each.get("tools") or "null") for each in examples]} if self.model else {}
+            return {"prompts": asked, "completions": said} | tools
         return {"prompts": list(map(_Chat.of, prompts, asked)), "completions": list(map(_Chat.of, completions, said))}
 
 
@@ -99,6 +106,9 @@ class _Turn(str):
 
     def __getitem__(self, key: Any) -> Any:
         return self.message[key] if isinstance(key, str) else super().__getitem__(key)
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self.message or super().__contains__(key)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.message.get(key, default)

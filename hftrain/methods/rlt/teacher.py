@@ -128,6 +128,8 @@ class RltTrainer(GrpoTrainer):
         super().check_config(config)
         if not (name := config.trainer.options.get("student")):
             raise UserError("method=rlt needs trainer.student: the frozen model that the explanations should help.")
+        if "student" in (config.trainer.options.get("rewards") or {}):
+            raise UserError("trainer.rewards.student: rlt's own reward has that name. Choose another.")
         check_weights(name)
         as_student = config.model.model_copy(update={"name": name, "revision": None, "chat_template": None})
         try:
