@@ -21,6 +21,13 @@ def test_deepspeed_still_builds_its_shared_memory_op_unless_it_is_marked_incompa
     assert "__compatible_ops__" in source and "builder.load()" in source and "environ" not in source
 
 
+def test_loading_still_takes_zero3s_way_for_a_model_that_was_built_whole():
+    from transformers import PreTrainedModel
+
+    source = inspect.getsource(PreTrainedModel._load_pretrained_model)
+    assert "is_deepspeed_zero3_enabled()" in source and "_is_ds_init_called" not in source
+
+
 def test_a_processor_still_insists_on_one_for_video():
     import transformers
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from peft.utils import TrainableTokensWrapper
 from transformers import modeling_utils
+from transformers.integrations import deepspeed as zero_settings
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -56,6 +57,16 @@ def comparing_whole_weights() -> Iterator[None]:
         yield
     finally:
         modeling_utils._tied_params_are_equal = own
+
+
+@contextmanager
+def outside_zero3() -> Iterator[None]:
+    """To load a model whole on every rank. `set_zero3_state` only builds it whole, and leaves some weights random."""
+    own, zero_settings._hf_deepspeed_config_weak_ref = zero_settings._hf_deepspeed_config_weak_ref, None
+    try:
+        yield
+    finally:
+        zero_settings._hf_deepspeed_config_weak_ref = own
 
 
 def forget_unused_renamings(model: Any) -> None:

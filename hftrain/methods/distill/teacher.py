@@ -9,12 +9,12 @@ from typing import Any
 import peft
 import torch
 from torch import Tensor, nn
-from transformers.modeling_utils import set_zero3_state
 
 from hftrain.config.schema import Config, ModelConfig
 from hftrain.console import log
 from hftrain.data.tokenizer import load_tokenizer
 from hftrain.devices.engine import engine_name
+from hftrain.devices.patches import outside_zero3
 from hftrain.errors import UserError
 from hftrain.generation.sampling import without_dropout
 from hftrain.kernels.layers import FastLayers
@@ -85,7 +85,7 @@ def load_teacher(config: Config, student: Any, args: Any) -> Any:
         log.info("Teacher    the student's own base model, so its weights are loaded once")
         return student
     settings, dtype = _settings(config), torch.bfloat16 if args.bf16 else torch.float32
-    with set_zero3_state(), torch.random.fork_rng(devices=[]):
+    with outside_zero3(), torch.random.fork_rng(devices=[]):
         model = load_saved(str(settings.name), CausalLm(), settings, dtype=dtype)
     return merged(model).requires_grad_(False).to(args.device)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from accelerate import PartialState
-from transformers.modeling_utils import set_zero3_state
 
+from hftrain.devices.patches import outside_zero3
 from hftrain.errors import UserError
 from hftrain.packed.packing import Limits, padded_groups
 from hftrain.prediction.inputs import use_trained_system_prompt
@@ -35,7 +35,7 @@ class RewardModel:
         use_trained_system_prompt(saved)
         self._system = [{"role": "system", "content": text}] if (text := saved.config.data.system) else []
         self._encoder, self._device = saved.load_encoder(), PartialState().device
-        with set_zero3_state(), torch.random.fork_rng(devices=[]):  # It is loaded in the first step after each start.
+        with outside_zero3(), torch.random.fork_rng(devices=[]):  # It is loaded in the first step after each start.
             self._model = saved.load(self._encoder.tokenizer, self._device)
 
     def __call__(self, prompts: list[list[Message]], completions: list[list[Message]], tools: list[Any]) -> list[float]:
