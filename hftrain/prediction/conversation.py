@@ -1,6 +1,5 @@
 """Talk to a trained model, or have it answer a file, with the prompt that it was trained on."""
 
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +16,7 @@ from hftrain.console import console, log
 from hftrain.data.encoder import Encoder
 from hftrain.errors import UserError
 from hftrain.generation.sampling import Reply, generate
+from hftrain.prediction.writers import json_line
 from hftrain.progress import counting
 from hftrain.readers.json_rows import as_written
 from hftrain.records import BadRow, MediaFile, MediaPart, Message, Record, TextPart, ToolCall
@@ -153,7 +153,7 @@ class Chat:
                     if uses_tools(question.record) and self.prompts.calls.can_read:
                         row |= self._parsed_calls(question, row)
                     row["row"] = question.record.columns
-                    print(json.dumps(row, ensure_ascii=False, default=str), file=out, flush=True)
+                    print(json_line(row), end="", file=out, flush=True)
                     cut += not reply.stopped
         self._warn_of_losses()
         if cut:

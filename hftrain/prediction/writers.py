@@ -51,7 +51,7 @@ def write_rows(rows: Rows, columns: list[str], path: Path | None, stdout: TextIO
     """`path` appears only when it is whole. After an error or Ctrl-C, the rows so far are in NAME.partial.EXT."""
     if path is None:
         for row in rows:
-            stdout.write(_json_line(row))
+            stdout.write(json_line(row))
             stdout.flush()
         return
     check_output(path)
@@ -106,7 +106,7 @@ def _as_text(value: Any) -> str | None:
     return value if isinstance(value, str | None) else as_written(value)
 
 
-def _json_line(row: dict[str, Any]) -> str:
+def json_line(row: dict[str, Any]) -> str:
     return as_written(_for_json(row)) + "\n"
 
 
@@ -126,8 +126,8 @@ def _write_lines(lines: Iterable[str], path: Path) -> None:
         os.truncate(path, whole)  # A full disk may have cut the last line.
 
 
-def _write_json_lines(rows: Rows, columns: list[str], path: Path) -> None:
-    _write_lines(map(_json_line, rows), path)
+def _writejson_lines(rows: Rows, columns: list[str], path: Path) -> None:
+    _write_lines(map(json_line, rows), path)
 
 
 def _write_delimited(delimiter: str, rows: Rows, columns: list[str], path: Path) -> None:
@@ -284,8 +284,8 @@ def _is_unchanged(value: Any, stored: Any) -> bool:
 
 # Each leaves a valid file or none, however its rows end.
 _WRITERS: dict[str, Callable[[Rows, list[str], Path], None]] = {
-    ".jsonl": _write_json_lines,
-    ".ndjson": _write_json_lines,
+    ".jsonl": _writejson_lines,
+    ".ndjson": _writejson_lines,
     ".csv": partial(_write_delimited, ","),
     ".tsv": partial(_write_delimited, "\t"),
     ".xlsx": _write_xlsx,
