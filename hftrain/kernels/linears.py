@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from hftrain.kernels.products import add_product, compute_dtype, is_autocast_on, product, suits_onednn
 
+_FEW_ROWS = range(16, 65)
+
 
 def is_faster_linear(layer: nn.Module) -> bool:
     return type(layer) is nn.Linear and type(layer.weight) is nn.Parameter and suits_onednn(layer.weight)
@@ -49,9 +51,23 @@ def lora_forward(layer: Any, inputs: Tensor) -> Tensor:
         return type(layer).forward(layer, inputs)
     rows = inputs.reshape(-1, inputs.shape[-1]).to(dtype)
     factors = layer.lora_A[names[0]].weight, layer.lora_B[names[0]].weight, layer.scaling[names[0]]
-    outputs = _Lora.apply(rows, weight, quantisation, None if bias is None else bias.to(dtype), *factors)
+    if quantisation is None and _are_few_new_tokens(rows, weight, factors[0]):
+        outputs = _with_weights_first(rows, weight, bias, *factors)
+    else:
+        outputs = _Lora.apply(rows, weight, quantisation, None if bias is None else bias.to(dtype), *factors)
     outputs = outputs.view(*inputs.shape[:-1], outputs.shape[1])
     return outputs if quantisation is None else outputs.to(inputs.dtype)  # As bitsandbytes does.
+
+
+def _are_few_new_tokens(rows: Tensor, *weights: Tensor) -> bool:
+    is_plain = not torch.is_grad_enabled() and rows.is_cpu and not suits_onednn(rows)
+    return is_plain and len(rows) in _FEW_ROWS and all(each.dtype == torch.float32 for each in (rows, *weights))
+
+
+def _with_weights_first(rows: Tensor, weight: Tensor, bias: Any, down: Tensor, up: Tensor, scale: float) -> Tensor:
+    """For so few rows, torch's own products on a CPU are faster this way round."""
+    outputs = (weight @ rows.T).addmm_(up, down @ rows.T, alpha=scale).T.contiguous()
+    return outputs if bias is None else outputs.add_(bias)
 
 
 def _loaded(module: str, name: str) -> Any:

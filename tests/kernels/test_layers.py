@@ -82,6 +82,15 @@ def test_lora_is_fused_on_4_bit_weights():
         torch.testing.assert_close(results(model, inputs), results(plain, inputs), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.parametrize("count", [15, 16, 64, 65])
+def test_lora_is_exact_for_a_batch_of_new_tokens(count, library):
+    model, inputs = with_lora(), torch.randn(count, 1, 48)
+    with torch.no_grad():
+        expected = model(inputs)
+        with FastLayers.of(model).in_use():
+            torch.testing.assert_close(model(inputs), expected)
+
+
 def test_a_disabled_or_second_adapter_is_honoured():
     model, inputs = with_lora(), torch.randn(3, 48)
     model.add_adapter("other", model.peft_config["default"])

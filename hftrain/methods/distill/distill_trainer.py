@@ -38,6 +38,7 @@ from hftrain.packed.probe import has_low_precision, probe
 from hftrain.records import IGNORE, Example
 from hftrain.traits import MemoryUse
 
+_CPU_TOKENS = 512  # In a pass. The teacher needs the memory that longer ones would take.
 _CHUNK_ELEMENTS = {"cpu": 2**23, "other": 2**25}  # Of logits. A divergence holds several tensors of that size.
 
 
@@ -90,7 +91,7 @@ class DistillTrainer(SftTrainer):
     @classmethod
     def memory_use(cls, config: Config, args: Any) -> MemoryUse:
         others = () if is_the_students_base(config) else (config.trainer.options["teacher"],)
-        return replace(super().memory_use(config, args), other_models=others)
+        return replace(super().memory_use(config, args), other_models=others, cpu_tokens=_CPU_TOKENS)
 
     def prepare(self) -> None:
         super().prepare()

@@ -31,6 +31,7 @@ from hftrain.records import IGNORE, Example
 from hftrain.traits import MemoryUse
 from hftrain.with_trl import TrlMethod, trl
 
+_CPU_TOKENS = 640  # In a pass. The peak then stays below that of TRL at its fastest.
 # With the values that the fast path can do. Several make one completion's loss depend on the others in its batch.
 _LACKED = {
     **dict.fromkeys(("use_vllm", "use_transformers_continuous_batching", "use_liger_kernel"), (False, None)),
@@ -77,7 +78,7 @@ class FastGrpo(TrlMethod, trl.GRPOTrainer):
         if self.args.device.type == "cpu":
             keep_freed_memory()
         budget = self.run_config.packing.token_budget or loaded_token_budget(
-            self.model, self.args, MemoryUse(head="lean"), self.optimizer, self.is_in_train
+            self.model, self.args, MemoryUse(head="lean", cpu_tokens=_CPU_TOKENS), self.optimizer, self.is_in_train
         )
         limits = Limits(min(gather_object([budget])), self.run_config.args.get("per_device_train_batch_size"))
         limits.trunks = not (self.args.activation_checkpointing_kwargs or {}).get("use_reentrant")
