@@ -35,7 +35,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--steps", type=int, default=3, help="that are timed")
-    parser.add_argument("--contenders", nargs="+", default=["hftrain", "trl:2", "trl:8"], help="trl:PER_PASS")
+    parser.add_argument("--contenders", nargs="+", default=["hftrain", "trl:1", "trl:2", "trl:4"], help="trl:PER_PASS")
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.inside:

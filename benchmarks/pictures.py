@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--pictures", type=int, default=4, help="in a step")
     parser.add_argument("--steps", type=int, default=3, help="that are timed")
     parser.add_argument("--tiles", action="store_true", help="let SmolVLM cut each picture into up to 17")
-    parser.add_argument("--contenders", nargs="+", default=["hftrain", "trl:1", "trl:4", "trl:16"], help="trl:PER_PASS")
+    parser.add_argument("--contenders", nargs="+", default=["hftrain", "trl:1", "trl:4"], help="trl:PER_PASS")
     parser.add_argument("--exact", action="store_true")
     parser.add_argument("--inside", help=argparse.SUPPRESS)
     options = parser.parse_args()
