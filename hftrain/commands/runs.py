@@ -15,7 +15,7 @@ def main(argv: list[str]) -> None:
         epilog="example: hftrain runs runs/sweep --metric eval_accuracy",
     )
     parser.add_argument("folder", nargs="?", default="runs", type=Path, help="searched at any depth (default: runs)")
-    parser.add_argument("--metric", help="a name in metrics.jsonl (default: the runs' own choice, eval_loss or loss)")
+    parser.add_argument("--metric", help="a name in metrics.jsonl (default: the runs' own choice, reward or loss)")
     parser.add_argument("--json", action="store_true", help="print one JSON object per run")
     options = parser.parse_args(argv)
     if not options.folder.is_dir():

@@ -81,7 +81,7 @@ def _chosen_metric(config: dict[str, Any]) -> str | None:
 def _default_metric(configs: list[dict[str, Any]], logged: set[str]) -> str:
     optimized = [config.get("optimized_metrics") for config in configs]
     candidates = [*(names[0] if isinstance(names, list) and names else names or None for names in optimized)]
-    candidates += [*map(_chosen_metric, configs), "eval_loss"]
+    candidates += [*map(_chosen_metric, configs), "eval_reward", "eval_loss", "reward"]  # GRPO's loss says nothing.
     return next((name for name in candidates if name in logged), "loss")
 
 

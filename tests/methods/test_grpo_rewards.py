@@ -8,6 +8,7 @@ import pytest
 import hftrain
 from hftrain.cli.main import main
 from hftrain.errors import UserError
+from hftrain.runs.listing import list_runs
 from tests import tiny
 from tests.methods import cases
 
@@ -138,6 +139,7 @@ def test_the_report_has_each_reward_and_early_and_late_samples(case, broken_and_
         each["best"]["reward"] == cases.letters([each["best"]["text"]])[0] + 0.5 >= each["worst"]["reward"]
         for each in samples
     )
+    assert list_runs(resumed.output_dir)[0]["metric"] == "eval_reward"
     main(["report", str(resumed.output_dir)])
     page = (resumed.output_dir / "report.html").read_text()
     assert all(words in page for words in ("Reward: flat", "Reward: words", "Tokens in a completion", "early and late"))
