@@ -23,7 +23,8 @@ def main(argv: Sequence[str]) -> None:
     from hftrain.runs.folder import find_run, is_run, write_text
     from hftrain.runs.listing import find_runs
 
-    runs, places = {}, []
+    runs: dict[Path, Path] = {}
+    places = []
     for path in (Path(name).expanduser() for name in arguments.runs):
         inside = [] if is_run(path) or is_run(path.resolve().parent) else find_runs(path)
         places.append(path if inside else find_run(path))

@@ -73,7 +73,9 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
     examples = sum(len(dataset) for dataset in data.eval.values())
     samples = metrics.samples(trained.replies, base.replies if base else None) if metrics else []
     if isinstance(data.encoder, MediaEncoder):
-        samples = media_samples(data.eval, data.encoder, settings.samples, trained.guessed, base and base.guessed)
+        samples = media_samples(
+            data.eval, data.encoder, settings.samples, trained.guessed, base.guessed if base else None
+        )
     return trained.scores | {
         "base": base and base.scores,
         "model": saved.name,

@@ -96,7 +96,7 @@ def _carry_data(books: Conversion, stage: str) -> None:
     for key, part in (("dataset", "train"), ("eval_dataset", "eval")):
         listed = names(books.take(key)) if key in books.left else []
         if folder == "ONLINE":
-            sources = [{"path": name} for name in listed]
+            sources: list[dict[str, Any]] = [{"path": name} for name in listed]
         elif found:
             sources = [_source(books, found[0], name, stage) for name in listed]
         else:

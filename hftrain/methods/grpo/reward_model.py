@@ -33,7 +33,9 @@ class RewardModel:
         saved, self._key = find_reward_model(model, key), key
         saved.config.data.overflow = "truncate"  # Every completion needs a score.
         use_trained_system_prompt(saved)
-        self._system = [{"role": "system", "content": text}] if (text := saved.config.data.system) else []
+        self._system: list[Message] = (
+            [{"role": "system", "content": text}] if (text := saved.config.data.system) else []
+        )
         self._encoder, self._device = saved.load_encoder(), PartialState().device
         with outside_zero3(), torch.random.fork_rng(devices=[]):  # It is loaded in the first step after each start.
             self._model = saved.load(self._encoder.tokenizer, self._device)
