@@ -10,8 +10,6 @@ process. The first step is not timed.
 import argparse
 import contextlib
 import json
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -19,7 +17,7 @@ from typing import Any
 
 import torch
 import transformers
-from speed_contenders import LORA, Measure, Measured
+from speed_contenders import LORA, Measure, Measured, compare_with_trl
 
 QUESTIONS = {
     "Which juice is this?": "It is {name}.",
@@ -49,15 +47,7 @@ def main() -> None:
             with contextlib.suppress(Measured):
                 (train_hftrain if options.inside == "hftrain" else train_trl)(options, scratch, measure)
             return print(json.dumps(measure.result))
-    steps = {}
-    for contender in options.contenders:
-        done = subprocess.run([sys.executable, *sys.argv, f"--inside={contender}"], check=True, stdout=subprocess.PIPE)
-        result = json.loads(done.stdout.splitlines()[-1])
-        steps[contender] = result["step"]
-        print(f"{contender:8} {result['step']:.2f} s a step, {result['peak_bytes'] / 1e9:.2f} GB", flush=True)
-    if "hftrain" in steps and len(steps) > 1:
-        ours = steps.pop("hftrain")
-        print(f"A step is {min(steps.values()) / ours:.2f}x as fast as TRL's best.")
+    compare_with_trl(options.contenders)
 
 
 def make_rows(folder: Path, count: int) -> Rows:

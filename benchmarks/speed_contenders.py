@@ -7,6 +7,7 @@ its learning rate is 0, so that the first timed step's loss is that of the same 
 import contextlib
 import json
 import resource
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -67,6 +68,19 @@ def peak_bytes() -> int:
     if ON_GPU:
         return torch.cuda.max_memory_allocated()
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def compare_with_trl(contenders: list[str]) -> None:
+    """Run the script at hand again for each, with `--inside`. Its last line must be a `Measure`'s result."""
+    steps = {}
+    for contender in contenders:
+        done = subprocess.run([sys.executable, *sys.argv, f"--inside={contender}"], check=True, stdout=subprocess.PIPE)
+        result = json.loads(done.stdout.splitlines()[-1])
+        steps[contender] = result["step"]
+        print(f"{contender:8} {result['step']:.2f} s a step, {result['peak_bytes'] / 1e9:.2f} GB", flush=True)
+    if "hftrain" in steps and len(steps) > 1:
+        ours = steps.pop("hftrain")
+        print(f"A step is {min(steps.values()) / ours:.2f}x as fast as TRL's best.")
 
 
 def measure(job: Job) -> dict[str, Any]:

@@ -28,6 +28,7 @@ datasets:
     type: chat_template
     field_messages: turns
     roles_to_train: [assistant]
+    roles: {user: [human, user], assistant: [gpt]}
     message_property_mappings: {role: from, content: value}
 val_set_size: 0.05
 output_dir: ./outputs/out
@@ -137,7 +138,10 @@ def test_axolotl(imported):
     expected = {"learning_rate": 2e-4, "num_train_epochs": 4, "lr_scheduler_type": "cosine", "warmup_steps": 0.1}
     expected |= {"optim": "paged_adamw_32bit", "weight_decay": 0.01, "activation_checkpointing": True}
     assert config.args.items() >= (expected | {"eval_steps": 1 / 16, "save_strategy": "epoch"}).items()
-    assert "loss_watchdog_threshold" in section(notes, "Not supported")
+    assert re.findall(r"(\S+):", section(notes, "Not supported, and left out:")) == [
+        "deepspeed",
+        "loss_watchdog_threshold",
+    ]
     assert "16 x 2048 tokens" in notes and "Alpaca's own prompt" in notes
 
 
@@ -176,6 +180,13 @@ def test_the_defaults_are_those_of_the_installed_trl(imported, method):
     ]
     assert (config.data.eval, config.data.eval_split) == ("org/chats", theirs["dataset_test_split"])
     assert (config.hub.repo, config.data.subset, config.method.name) == ("me/mine", "all", method)
+
+
+def test_what_must_be_filled_in_is_named(imported):
+    notes = imported(
+        {"model_name_or_path": "m", "push_to_hub": True, "hub_model_id": "mine", "dataset_mixer": {"a": 1}}
+    )[1]
+    assert "Replace FILL_IN in data.train" in notes and "add hub.repo=OWNER/NAME" in notes and ours().hub.repo is None
 
 
 def test_trls_method_is_guessed_and_its_rewards_are_carried(imported):

@@ -42,6 +42,8 @@ def main(argv: Sequence[str]) -> None:
     books.settings |= {"method": arguments.method} if arguments.method else {}
     with contextlib.redirect_stdout(sys.stderr):  # Libraries print there.
         importlib.import_module(f"hftrain.importing.{tool.replace('-', '_')}").convert(books)
+    if missing := [key for key, value in books.settings.items() if value == MISSING]:
+        books.check(f"Replace {MISSING} in {' and '.join(missing)}.")
     config = books.config()
     try:
         check_types({key: value for key, value in config.items() if key not in ("method", "trainer")})

@@ -63,6 +63,7 @@ _COLUMNS = {
     "field_rejected": "rejected",
 }
 _KNOWN_BY_COLUMNS = ("alpaca", "sharegpt", "chat_template", "completion", "pretrain")
+_OTHER_NAME = {"user": "human", "assistant": "gpt"}
 _USUAL_TURNS = {"role": ("role", "from"), "content": ("content", "value")}
 
 
@@ -158,6 +159,9 @@ def _sources(entry: Conversion, books: Conversion) -> list[dict[str, Any]]:
     for part, usual in _USUAL_TURNS.items():
         if entry.left.get(f"message_field_{part}") in usual:
             entry.not_needed(f"message_field_{part}", "those names are recognised")
+    roles = entry.left.get("roles")
+    if isinstance(roles, dict) and all({*names(own)} <= {role, _OTHER_NAME.get(role)} for role, own in roles.items()):
+        entry.not_needed("roles", "those names are recognised")
     entry.not_needed("ds_type", "a file's content shows its format")
     if "train_on_split" in entry.left:
         entry.carry("train_on_split", "split")

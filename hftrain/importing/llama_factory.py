@@ -101,7 +101,7 @@ def _carry_data(books: Conversion, stage: str) -> None:
             sources = [_source(books, found[0], name, stage) for name in listed]
         else:
             sources = [{"path": MISSING}] * bool(listed)
-            books.check(f"There is no {Path(folder, _INFO)} here. Import again where it is, or replace each {MISSING}.")
+            books.check(f"There is no {Path(folder, _INFO)} here. Import again where it is.")
         if part == "train" and str(books.take("mix_strategy")).startswith("interleave"):
             shares = names(books.take("interleave_probs", [1] * len(sources)))
             sources = [source | {"weight": float(share)} for source, share in zip(sources, shares, strict=False)]

@@ -71,9 +71,10 @@ def carry_warm_up(books: Conversion, default: float) -> None:
 
 
 def carry_push(books: Conversion, is_on: bool) -> None:
-    if is_on and "hub_model_id" in books.left:
+    if is_on and "/" in str(books.left.get("hub_model_id")):
         books.carry("hub_model_id", "hub.repo")
     elif is_on:
+        books.unsupported("hub_model_id", "it names no owner")
         books.check("To push the model, add hub.repo=OWNER/NAME.")
     books.not_needed("hub_model_id hub_private_repo" * (not is_on), "push_to_hub is off")
 

@@ -125,7 +125,7 @@ def _carry_data(books: Conversion) -> None:
         return carry_sources(books, "train", sources)
     books.settings["data.train"] = books.take("dataset_name", MISSING)
     books.carry_all({"dataset_config": "data.subset", "dataset_train_split": "data.split"})
-    if books.left.get("eval_strategy") in (None, False, "no"):
+    if books.left.get("eval_strategy", books.left.get("evaluation_strategy")) in (None, False, "no"):
         return books.not_needed("dataset_test_split", "eval_strategy is off")
     books.settings["data.eval"] = books.settings["data.train"]
     books.carry("dataset_test_split", "data.eval_split", "test")
