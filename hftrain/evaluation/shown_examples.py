@@ -3,12 +3,15 @@
 import contextlib
 import heapq
 import math
+import os.path
 from typing import Any
 
 from hftrain.data.encoder import CannotPrompt, Encoder
 from hftrain.data.media_encoder import MediaEncoder
 from hftrain.data.prepared import PreparedData
 from hftrain.evaluation.reply_metrics import preview_of
+from hftrain.masking import masked
+from hftrain.readers.remote import cache_folder
 from hftrain.records import IGNORE, BadRow, Example, Record
 from hftrain.reports.marked_text import are_entities
 
@@ -29,7 +32,7 @@ def worst_examples(
     worst = heapq.nlargest(count, means)
     records = {name: data.records_of(name, [index for _, own, index in worst if own == name]) for name in data.eval}
     return [
-        {"source": name, "index": index, "place": record.place if record else "", "loss": loss}
+        {"source": name, "index": index, "place": _place(record), "loss": loss}
         | (
             _of_media(example, encoder, guessed)
             if isinstance(encoder, MediaEncoder)
@@ -52,6 +55,12 @@ def media_samples(
         is_right = None if before is None else encoder.is_right(str(before), shown["reference"])
         samples.append(shown | {"base_reply": before, "base_right": is_right})
     return samples
+
+
+def _place(record: Record | None) -> str:
+    """Rows that came from Python are in the cache, whose folder means nothing to a reader."""
+    place = masked(record.place) if record else ""
+    return os.path.basename(place) if place.startswith(str(cache_folder("rows").absolute())) else place
 
 
 def _of_media(example: Example, encoder: MediaEncoder, guessed: Guesses) -> dict[str, Any]:

@@ -39,10 +39,11 @@ def test_the_message_names_the_change_and_settings_that_continue_exactly(name, s
     state = {key: value for key, value in read_state(out).items() if key not in ("defaults", "checksum")}
     (out / "run.json").write_text(json.dumps(state | {"format_version": 1}))
 
+    todays = ["data.classes=auto", "model.template_tokens=all", "model.vision_tuning=frozen"]
     with pytest.raises(UserError, match=f"(?s)(?=.*{change})(?=.*An earlier release)") as error:
-        train(*words, "data.classes=auto", "model.template_tokens=all")
+        train(*words, *todays)
     remedy = re.search(r"(?:old ones, add|without it, set) (.*?)(?:\. docs|\n)", str(error.value))[1]
-    result = train(*words, "data.classes=auto", "model.template_tokens=all", *shlex.split(remedy))
+    result = train(*words, *todays, *shlex.split(remedy))
     assert same_weights(result.model_dir, unbroken)
 
 
