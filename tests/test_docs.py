@@ -22,7 +22,7 @@ REQUIRED = ["model.name=org/model", "data.train=rows.jsonl"]
 
 
 def commands_in(text):
-    return [shlex.split(line, comments=True) for line in COMMAND.findall(text.replace("\\\n", " "))]
+    return [shlex.split(line.partition(" > ")[0], comments=True) for line in COMMAND.findall(text.replace("\\\n", " "))]
 
 
 def code_in(page):

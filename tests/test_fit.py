@@ -121,7 +121,9 @@ def test_every_method_is_sized_with_the_models_that_it_loads(method, tiny_llama,
     bert = cases.save_bert(tmp_path / "bert")
     job = plan_job(load_config(cases.overrides(method, tmp_path, tiny_llama, bert)))
     sized, trainer = SizedJob.of(job), cases.build_trainer(job)
-    models = filter(None, (getattr(trainer, name, None) for name in ("model", "ref_model", "student")))
+    models = filter(
+        None, (getattr(trainer, name, None) for name in ("model", "ref_model", "student", "_teacher_model"))
+    )
     assert sized.least().weights == sum(weight.nbytes for model in models for weight in model.parameters())
     bound = SizedJob.at_most(job)
     assert bound is None or bound.least().total > 0.9 * sized.least().total

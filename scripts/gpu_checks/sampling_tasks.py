@@ -14,7 +14,7 @@ from gpu_checks.outcome import Outcome, Skipped
 from gpu_checks.text_tasks import BATCH, STEPS, compare
 
 
-def save_llama(folder: Path, **sizes: int) -> list[dict[str, Any]]:
+def save_llama(folder: Path, **sizes: float) -> list[dict[str, Any]]:
     """Returns its rows."""
     from tests import tiny
 
@@ -23,7 +23,7 @@ def save_llama(folder: Path, **sizes: int) -> list[dict[str, Any]]:
 
 
 def save_teacher(folder: Path) -> None:
-    save_llama(folder, num_hidden_layers=3, initializer_range=1)
+    save_llama(folder, num_hidden_layers=3, initializer_range=0.2)
 
 
 def check_distill(lab: Lab) -> Outcome:
