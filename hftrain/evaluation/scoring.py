@@ -80,8 +80,10 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
         "base": base and base.scores,
         "model": saved.name,
         "base_model": saved.base_name,
-        "data": {"sources": list(data.eval), "examples": examples, "answered": len(trained.replies)}
-        | {
+        "data": {
+            "sources": list(data.eval),
+            "examples": examples,
+            "answered": len(trained.replies),
             "trained_on": data.summary.get("eval_overlap") if config.data.train else None,
             "fingerprint": data.summary.get("eval_fingerprint", "")[:12],
         },

@@ -50,8 +50,9 @@ class Conversion:
 
     def __post_init__(self) -> None:
         self.left = {str(key): value for key, value in self.left.items()}
-        for key in [key for key, value in self.left.items() if value is None or value in ("", [], {})]:
-            self.not_needed(key, "it has no value")
+        for key in [key for key, value in self.left.items() if value in (None, "", [], {})]:
+            del self.left[key]
+            self.notes.unneeded["it has no value"].append(self.prefix + key)
 
     def inside(self, place: str, values: Any, settings: dict[str, Any] | None = None) -> "Conversion":
         """For a section of their file. Its settings are the whole config's, unless it is given its own."""
@@ -128,7 +129,7 @@ class Conversion:
         return dict(sorted(tree.items(), key=lambda item: (*_ORDER, item[0]).index(item[0])))
 
     def _remove(self, keys: str) -> list[str]:
-        found = [key for key in ([keys] if keys in self.left else keys.split()) if key in self.left]
+        found = [key for key in keys.split() if key in self.left]
         for key in found:
             del self.left[key]
         return found

@@ -49,12 +49,12 @@ _CHOICES = {"optim": OptimizerNames, "lr_scheduler_type": SchedulerType}
 def carry_batch(books: Conversion, key: str, default: int, completions: int = 1) -> None:
     """In GRPO their batch counts completions, and ours prompts."""
     size, steps = books.count(key, default), books.count("gradient_accumulation_steps", 1)
-    sum_ = f"{size} a device x {steps} accumulated x {books.devices} device(s)"
+    factors = f"{size} a device x {steps} accumulated x {books.devices} device(s)"
     if (total := size * steps * books.devices) % completions:
-        raise books.error(key, f"{sum_} is no multiple of {completions} completions a prompt. Give --devices")
+        raise books.error(key, f"{factors} is no multiple of {completions} completions a prompt. Give --devices")
     books.settings["train_batch_size"] = total // completions
     books.check(
-        f"train_batch_size={total // completions} is {sum_}{f' / {completions} completions' * (completions > 1)}. "
+        f"train_batch_size={total // completions} is {factors}{f' / {completions} completions' * (completions > 1)}. "
         "If it ran on another number of devices, give --devices."
     )
     if books.settings["method"] == "kto":  # Its KL term is estimated within a pass.
@@ -71,12 +71,13 @@ def carry_warm_up(books: Conversion, default: float) -> None:
 
 
 def carry_push(books: Conversion, is_on: bool) -> None:
-    if is_on and "/" in str(books.left.get("hub_model_id")):
+    if not is_on:
+        books.not_needed("hub_model_id hub_private_repo", "push_to_hub is off")
+    elif "/" in str(books.left.get("hub_model_id")):
         books.carry("hub_model_id", "hub.repo")
-    elif is_on:
+    else:
         books.unsupported("hub_model_id", "it names no owner")
         books.check("To push the model, add hub.repo=OWNER/NAME.")
-    books.not_needed("hub_model_id hub_private_repo" * (not is_on), "push_to_hub is off")
 
 
 def carry_sources(books: Conversion, part: str, sources: list[dict[str, Any]]) -> None:

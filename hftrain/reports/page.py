@@ -137,14 +137,13 @@ def _charts(runs: list[RunView]) -> list[str]:
         if (found := _ONE_REWARD.fullmatch(key))
     }
     first = {"reward": "Reward"} | (rewards if len(rewards) > 1 else {})
-    first |= {key: _TRAINING_CURVES[key] for key in ("loss", "eval_loss")}
-    if all(
-        data.get("eval_overlap", 0) == data.get("eval_examples") for run in runs for data in [run.state.get("data", {})]
-    ):
-        first["eval_loss"] = "Evaluation loss, on rows that are trained on"
+    titles = first | dict.fromkeys(("loss", "eval_loss"), "") | others | _TRAINING_CURVES  # In the page's order.
+    summaries = [run.state.get("data", {}) for run in runs]
+    if all(data.get("eval_overlap", 0) == data.get("eval_examples") for data in summaries):
+        titles["eval_loss"] = "Evaluation loss, on rows that are trained on"
     marks = sorted({step for run in runs for step in run.restarts})
     charts = []
-    for key, title in (first | others | _TRAINING_CURVES | first).items():
+    for key, title in titles.items():
         series = {run.name: curve(run.rows, key) for run in runs}
         if any(series.values()):
             charts.append(line_chart(series, title, marks))

@@ -52,11 +52,11 @@ def check_settings(old: dict[str, Any], config: Config, data_fingerprint: str, s
     changed = {key: (was, now) for key, (was, now) in pairs.items() if was not in (now, as_released.get(key, now))}
     # Format 1 kept some credentials. They are not shown, and renewing them is no change.
     changed = {key: (_comparable(key, was), now) for key, (was, now) in changed.items() if _comparable(key, was) != now}
-    unknown = {key for key in old.keys() ^ new.keys() if key.startswith("trainer.") and key.endswith(" (content)")}
-    changed = {key: pair for key, pair in changed.items() if key not in unknown}
-    if not (old.get(WEIGHTS) and new.get(WEIGHTS)):
-        changed.pop(WEIGHTS, None)
-    elif WEIGHTS not in changed:  # The same weights may move, or be pinned to their commit.
+    # Weights count as changed only if both sides know them, and earlier releases did not store a Trainer's.
+    for key in [key for key in changed if key != CONTENT and key.endswith(" (content)")]:
+        if not (old.get(key) and new.get(key)):
+            del changed[key]
+    if old.get(WEIGHTS) and old[WEIGHTS] == new.get(WEIGHTS):  # The same weights may move, or be pinned to a commit.
         changed = {key: pair for key, pair in changed.items() if key not in ("model.name", "model.revision")}
     if CONTENT not in changed:  # The same examples may move to other files.
         changed = {
