@@ -1,6 +1,6 @@
 """Build what a run needs from its config: first all but the weights, then the model and the Trainer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +8,7 @@ import transformers
 from transformers.trainer_utils import IntervalStrategy, has_length
 
 from hftrain.adapting import fit_to_model
+from hftrain.choices import Choices
 from hftrain.config.calling import UserFunction
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
@@ -19,7 +20,8 @@ from hftrain.evaluation.callback import metric_callbacks
 from hftrain.evaluation.reply_metrics import ReplyMetrics
 from hftrain.models.load import check_model_fits, hide_library_progress
 from hftrain.models.saving import SaveModelSettings
-from hftrain.models.trainable import ModelPlan, adapter_learning_rate, build_model, check_vocabulary, lora_options
+from hftrain.models.trainable import ModelPlan, build_model, check_vocabulary, lora_options
+from hftrain.runs.stored import Choice
 from hftrain.runs.tracking import check_trackers
 from hftrain.trainers import check_trainer, is_step_trainer, make_trainer, plan_model
 
@@ -34,6 +36,7 @@ class Job:
     model: ModelPlan
     model_config: Any = None
     """That of `model.name`. Reading it again may cost a request to the Hub."""
+    chosen: dict[str, Choice] = field(default_factory=dict)
 
 
 def plan_job(config: Config) -> Job:
@@ -44,12 +47,14 @@ def plan_job(config: Config) -> Job:
     _callback_makers(config.callbacks)
     lora_options(config.peft)
     model_config = check_model_fits(config.method, config.model)
-    config.args.setdefault("learning_rate", adapter_learning_rate(model_config))
+    choices = Choices(config)
+    choices.for_model(model_config)
     args = training_arguments(config, splits_steps=is_step_trainer(config.trainer))
     check_trackers(args)
     data = load_data(config)
     _check_schedule(config.args, args, data)
-    job = Job(config, args, data, plan_model(config, data), model_config)
+    choices.for_data(args, data)
+    job = Job(config, args, data, plan_model(config, data), model_config, choices.made)
     if model_config:
         check_vocabulary(job.model, data.summary.get("max_token_id", 0))
         if model_config.get_text_config() is not model_config and args.ddp_find_unused_parameters is None:
@@ -63,10 +68,11 @@ def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
     model = build_model(job.model, job.args, weights_from, to_train=True)
     trainer = make_trainer(config, model, job.model, job.args, data)
     replies = ReplyMetrics.of(config, data, config.evaluation.max_examples) if config.evaluation.names else None
+    scores_first = bool(replies or config.auto_settings)  # The verdict compares with the untrained model.
     own_callbacks = [make(trainer=trainer) for make in _callback_makers(config.callbacks)]
     for callback in [
         SaveModelSettings(config.model, job.model.kind),
-        *metric_callbacks(config.evaluation, replies, trainer, may_score_first="eval_on_start" not in config.args),
+        *metric_callbacks(config.evaluation, replies, trainer, scores_first and "eval_on_start" not in config.args),
         *own_callbacks,
     ]:
         if not isinstance(callback, transformers.TrainerCallback):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from hftrain import out_of_memory
 from hftrain.batching.memory import release_cached_memory
+from hftrain.batching.trainer import StepTrainer
 from hftrain.build import Job, build_trainer, plan_job
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
@@ -39,7 +40,7 @@ def run(config: Config) -> RunResult:
             return dry_run(job) if config.dry_run else debug_run(job)
 
     check_reading(config, job.data)
-    with open_run(config, job.args, job.data.fingerprint, job.data.summary) as current:
+    with open_run(config, job.args, job.data.fingerprint, job.data.summary, job.chosen) as current:
         if current.needs_training:
             _train(job, current)
         result = RunResult(Path(config.output_dir), metrics=current.metrics, config=config.to_dict())
@@ -66,6 +67,8 @@ def _train(job: Job, current: Run) -> None:
     with out_of_memory.explained(remedy_for_training(job)):
         trainer = build_trainer(job, weights_from=current.weights_from)
         describe(job, trainer.model)
+        if not current.resumes and isinstance(trainer, StepTrainer) and (head := trainer.start_head()):
+            log.info("New head   starts from %s", head)
         current.train(trainer)
 
 

@@ -1,10 +1,10 @@
 """The lines that describe a job before it starts."""
 
-import math
 from typing import Any
 
 from transformers.trainer_utils import has_length
 
+from hftrain import choices
 from hftrain.batching.model_size import parameter_count
 from hftrain.build import Job
 from hftrain.console import log
@@ -23,11 +23,7 @@ def as_size(count: float) -> str:
 
 
 def total_steps(job: Job) -> int:
-    if job.args.max_steps > 0:
-        return job.args.max_steps
-    per_epoch = len(job.data.train) / job.config.train_batch_size
-    drops_last = job.args.dataloader_drop_last or hasattr(job.args, "num_generations")  # GRPO always does.
-    return math.ceil(job.args.num_train_epochs * (int(per_epoch) if drops_last else math.ceil(per_epoch)))
+    return choices.total_steps(job.args, job.data.train, job.config.train_batch_size)
 
 
 def describe(job: Job, model: Any) -> None:
@@ -51,5 +47,7 @@ def describe(job: Job, model: Any) -> None:
         "Batch      %d examples a step, %s steps, learning rate %g",
         *(config.train_batch_size, f"{total_steps(job):,}", args.learning_rate),
     )
+    for number, (name, choice) in enumerate(job.chosen.items()):
+        log.info("%-10s args.%s=%s, %s", "" if number else "Chosen", name, str(choice["value"]).lower(), choice["why"])
     log.info("Engine     %s, %d x %s, %s", engine_name(), world_size(), args.device.type, precision)
     suggest_bf16(args, config.model.dtype, config.args)

@@ -27,7 +27,22 @@ class MemoryUse:
     """The most tokens in a pass on a CPU, where the usual number does not suit."""
 
 
+@dataclass(frozen=True)
+class StartingPoint:
+    """What `hftrain.choices` starts from. docs/defaults.md has the rules and how they were found."""
+
+    rate: float | None = None
+    """For full tuning of a model as large as BERT-base. None leaves the rate that the method's YAML gives."""
+    epochs: float | None = None
+    """For 1,000 examples."""
+    metric: str = "loss"
+    """What picks the best checkpoint."""
+    greater_is_better: bool = False
+
+
 class Traits:
+    starting_point: ClassVar[StartingPoint | None] = None
+    """None keeps the defaults of its arguments."""
     packs: ClassVar[bool] = False
     """It takes the packed pass, which needs less memory."""
     splits_examples: ClassVar[bool] = False

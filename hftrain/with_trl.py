@@ -19,7 +19,7 @@ from hftrain.errors import UserError, missing_extra
 from hftrain.models.load import weights_source
 from hftrain.runs import checksums
 from hftrain.runs.folder import write_text
-from hftrain.traits import KeepsRunningSums, MemoryUse, Traits
+from hftrain.traits import KeepsRunningSums, MemoryUse, StartingPoint, Traits
 
 try:
     import trl as trl
@@ -50,6 +50,7 @@ class TrlDefaults:
 class TrlMethod(Traits, KeepsRunningSums):
     """Comes before a TRL trainer in the bases."""
 
+    starting_point = StartingPoint()
     has_reference: ClassVar[bool] = True
     """Its loss compares the model with the one that the run started from."""
     args: Any

@@ -30,7 +30,7 @@ from hftrain.out_of_memory import StepTooLarge, is_out_of_memory
 from hftrain.packed.lengths import rope_boundary
 from hftrain.packed.packing import Limits, padded_groups
 from hftrain.records import Example
-from hftrain.traits import Traits
+from hftrain.traits import StartingPoint, Traits
 
 _EVAL_EXAMPLES_AT_ONCE = 256
 
@@ -51,6 +51,7 @@ class StepTrainer(Traits, Trainer):
     batch, so it accumulates nothing itself.
     """
 
+    starting_point = StartingPoint()
     control: Any
     fast_layers = FastLayers()
     task_encoder: Encoder | None = None
@@ -75,7 +76,7 @@ class StepTrainer(Traits, Trainer):
 
     def split(self, examples: Sequence[Example]) -> list[list[Any]]:
         """The micro-batches of every rank. All ranks compute the same split, so they need not talk."""
-        lengths = [max(self._size(example), 1) for example in examples]
+        lengths = [max(self.size_of(example), 1) for example in examples]
         return padded_groups(lengths, self.limits, self.args.world_size)
 
     def collate(self, examples: Sequence[Example], part: Any | None) -> Any:
@@ -110,6 +111,10 @@ class StepTrainer(Traits, Trainer):
         """Held around the forward and backward passes of a step, and around evaluation."""
         return self.fast_layers.in_use()
 
+    def start_head(self) -> str | None:
+        """Before a new run's first step: set a new head's weights from the data, and say what they start from."""
+        return None
+
     # Overrides of transformers' Trainer.
 
     def get_train_dataloader(self) -> Any:
@@ -140,7 +145,7 @@ class StepTrainer(Traits, Trainer):
             self.optimizer.train()
         while (loss := self._try_step(model, examples)) is None:
             self._shrink_step(model, examples)
-        tokens = sum(map(self._size, examples))
+        tokens = sum(map(self.size_of, examples))
         self.state.num_input_tokens_seen += tokens
         self._throughput.tokens += tokens
         return loss
@@ -205,7 +210,7 @@ class StepTrainer(Traits, Trainer):
             for start in range(0, len(dataset), _EVAL_EXAMPLES_AT_ONCE):
                 yield [dataset[index] for index in range(start, min(start + _EVAL_EXAMPLES_AT_ONCE, len(dataset)))]
 
-    def _size(self, example: Example) -> int:
+    def size_of(self, example: Example) -> int:
         return self.task_encoder.count_tokens(example) if self.task_encoder else len(example.get("input_ids", ()))
 
     def _total_loss(self, name: str, dataset: Any) -> tuple[float, int]:
@@ -260,7 +265,7 @@ class StepTrainer(Traits, Trainer):
     def _shrink_step(self, model: nn.Module, examples: Sequence[Example]) -> None:
         """A smaller budget costs less time than checkpointing, but does nothing for an example that fills a pass."""
         model.zero_grad()
-        tokens, longest = self.limits.tokens, max(map(self._size, examples))
+        tokens, longest = self.limits.tokens, max(map(self.size_of, examples))
         if tokens > max(longest, SMALLEST_BUDGET - 1) or not self._may_turn_on_checkpointing():
             return self._halve_budget("step")
         _free_failed_pass()

@@ -73,15 +73,24 @@ class Request:
 
 def defaults_version(config: Config) -> int:
     """The set of defaults that the run started with: the newest, unless it continues from saved work."""
+    return saved.get("defaults", 1) if (saved := _saved_work(config)) else len(history())
+
+
+def saved_choices(config: Config) -> Tree | None:
+    """What hftrain chose for the run when it started. None for a new run."""
+    return saved.get("chosen", {}) if (saved := _saved_work(config)) else None
+
+
+def _saved_work(config: Config) -> Tree:
     folders = [
         config.output_dir,
         *([config.resume_from] if config.resume_from and config.resume_mode != "weights" else []),
     ]
     for folder in folders:
         for saved in _saved_records(Path(folder).expanduser()):
-            if (version := saved.get("defaults", 1)) in range(1, len(history()) + 1):
-                return version
-    return len(history())
+            if saved.get("defaults", 1) in range(1, len(history()) + 1):
+                return saved
+    return {}
 
 
 def _saved_records(folder: Path) -> Iterator[Tree]:

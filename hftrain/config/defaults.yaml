@@ -210,13 +210,15 @@
       data: {literal: false, ignore: [], classes: as_written, decimal: null}
 
 - base:
-    model: {vision_tuning: frozen, processor_config: {}}
+    auto_settings: true
+    model: {new_head: class_means, vision_tuning: frozen, processor_config: {}}
     data:
       columns: {image: null}
       rows_together: 4
   earlier:
     base:
-      model: {vision_tuning: text_only, processor_config: {}}
+      auto_settings: false
+      model: {new_head: random, vision_tuning: text_only, processor_config: {}}
       data:
         columns: {image: null}
         rows_together: 4

@@ -71,6 +71,8 @@ class ModelConfig(OpenSection):
     """Run the code in the model's repository."""
     config: dict[str, Any] = {}
     """Changes to the model's own config, such as `model.config.attention_dropout=0.1`."""
+    new_head: Literal["class_means", "random"] = "class_means"
+    """What a new head of `classify` or `classify_image` [starts from](defaults.md#a-new-head)."""
     vision_tuning: Literal["frozen", "trained", "text_only"] = "frozen"
     """Whether `sft` trains a vision-language model's tower. `text_only` takes it for a causal model."""
     processor_config: dict[str, Any] = {}
@@ -101,6 +103,8 @@ class Config(Section):
     packing: PackingConfig = PackingConfig()
     args: dict[str, Any] = {}
     """Any field of the method's `TrainingArguments` class."""
+    auto_settings: bool = True
+    """[Choose](defaults.md) the rate, epochs, warm-up and final checkpoint from the model and the data."""
     output_dir: str = ""
     """The run folder. The default is under `runs/`, and is the same each time for one config."""
     seed: int = Field(default=42, ge=0, lt=2**32)

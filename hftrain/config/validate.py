@@ -56,7 +56,7 @@ def validate(values: dict[str, Any]) -> Config:
             config.args[name] = "no"
     method = config.method
     default_rate = method.full_learning_rate if config.peft.name == "none" else method.adapter_learning_rate
-    if default_rate:  # Otherwise it follows from the model, once that is known.
+    if default_rate and not config.auto_settings:  # Otherwise it follows from the model, once that is known.
         config.args.setdefault("learning_rate", default_rate)
     return config
 

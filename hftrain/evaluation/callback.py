@@ -14,7 +14,7 @@ from hftrain.evaluation.reply_metrics import ReplyMetrics
 
 
 def metric_callbacks(
-    settings: EvaluationConfig, replies: ReplyMetrics | None, trainer: Any, may_score_first: bool
+    settings: EvaluationConfig, replies: ReplyMetrics | None, trainer: Any, scores_first: bool
 ) -> list[TrainerCallback]:
     """Add these before any callback that reads the metrics of an evaluation."""
     args = trainer.args
@@ -28,9 +28,9 @@ def metric_callbacks(
     callbacks: list[TrainerCallback] = []
     if replies:
         callbacks.append(ScoreReplies(replies, trainer))
-        if may_score_first and args.eval_strategy != "no":
-            args.eval_on_start = True
-            callbacks.append(UndoFirstEvaluation())
+    if scores_first and args.eval_strategy != "no":
+        args.eval_on_start = True
+        callbacks.append(UndoFirstEvaluation())
     if settings.patience:
         callbacks.append(EarlyStop(f"eval_{watched}", settings.patience))
     return callbacks

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from hftrain.batching.class_means import start_from_class_means
 from hftrain.batching.media_trainer import MediaBatch, MediaTrainer
 from hftrain.data.media_encoder import MEDIA_COLUMNS, MediaEncoder
 from hftrain.errors import UserError
@@ -19,6 +20,7 @@ from hftrain.models.head_labels import labels_in
 from hftrain.models.load import load_model_config
 from hftrain.models.source import model_json, resolve_model
 from hftrain.records import Example, Record
+from hftrain.traits import StartingPoint
 
 _USUAL_PATCH = 16  # By this a convolutional network's pictures are counted in tokens too.
 _ENOUGH_TO_CHECK = (64, 64)
@@ -84,6 +86,11 @@ class ImageEncoder(MediaEncoder, ClassifyEncoder):
 
 
 class ImageTrainer(MediaTrainer):
+    starting_point = StartingPoint(rate=1.2e-5, epochs=2, metric="accuracy", greater_is_better=True)
+
+    def start_head(self) -> str | None:
+        return start_from_class_means(self)
+
     def __init__(self, augment: Literal["none", "crop", "crop_and_flip"] = "crop", **kwargs: Any) -> None:
         """The option is checked by this signature, and used by the encoder."""
         super().__init__(**kwargs)

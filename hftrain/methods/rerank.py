@@ -25,6 +25,7 @@ from hftrain.models.cross_encoder import SIGMOID
 from hftrain.models.source import resolve_model
 from hftrain.models.text_settings import TextSettings, cannot_reproduce, listed_modules, saved_by
 from hftrain.records import BadRow, Example, Record
+from hftrain.traits import StartingPoint
 
 _NEEDS = "method=rerank needs a query and a passage, with negatives or a label."
 _OUTPUT = "relevance"
@@ -134,6 +135,8 @@ def _digest(text: str) -> int:
 
 class RerankTrainer(ExampleTrainer):
     """Binary cross-entropy on each pair. The encoder has divided the labels by `max_label`."""
+
+    starting_point = StartingPoint(rate=2.5e-5, epochs=3)
 
     def __init__(self, *, max_label: PositiveFloat = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -27,6 +27,7 @@ from hftrain.packed.probe import choose_forward
 from hftrain.records import IGNORE, TURNED_OFF, BadRow, Example, Message, Record
 from hftrain.rows.hints import column_hint, override
 from hftrain.rows.unused import is_labelled_false
+from hftrain.traits import StartingPoint
 
 # The kind of model, the encoder and the Trainer.
 _FOR_TEXT = ("causal_lm", "SftEncoder", "SftTrainer")
@@ -181,6 +182,7 @@ def teaches(labels: list[int]) -> bool:
 
 
 class SftTrainer(StepTrainer):
+    starting_point = StartingPoint(rate=1e-4, epochs=3)
     packs = evaluation_repeats = True
     forward: Forward
 

@@ -145,7 +145,9 @@ def load_weights(
     if kind.generates:  # Other kinds may get new layers.
         _check_loaded(model, base, report["missing_keys"])
     if trainable:
-        kind.start_head(model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])})
+        new_weights = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        kind.start_head(model, new_weights)
+        model.new_weights = set() if adapter else new_weights  # An adapter brings its own head.
     if adapter:
         model = _with_adapter(model, kind, adapter, revision, trainable)
     if trainable:

@@ -77,6 +77,9 @@ class StepFlow(DefaultFlowCallback):
 class Checkpointing(TrainerCallback):
     """Must be the last callback: it overrules the others' requests, and lists their files in the manifest."""
 
+    later_wins_a_tie = False
+    """On few held-out rows, accuracy stands still while the model gets better."""
+
     def __init__(
         self, trainer: Trainer, saver: Saver, stop: Stop, options: CheckpointsConfig, time_limit: str | None
     ) -> None:
@@ -140,7 +143,8 @@ class Checkpointing(TrainerCallback):
             name = f"checkpoint-{step}"
             self.score = Score(metric=self.metric, value=float(value), checkpoint=name, greater_is_better=greater)
             sign = 1 if greater else -1
-            if self.best is None or sign * value > sign * self.best["value"]:
+            gain = sign * (value - self.best["value"]) if self.best else math.inf
+            if gain > 0 or (gain == 0 and self.later_wins_a_tie):
                 self.best = self.score
                 control.should_save = True
         control.should_save |= self._was_signalled(args)

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import DefaultFlowCallback, PrinterCallback, ProgressCallback, Trainer, TrainerCallback
 from transformers.integrations.deepspeed import is_deepspeed_zero3_enabled, unset_hf_deepspeed_config
 
-from hftrain.config.defaults import defaults_version
+from hftrain.config.defaults import defaults_version, saved_choices
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.devices.engine import engine_name
@@ -31,12 +31,14 @@ from hftrain.runs.saved_names import resume_with_saved_names
 from hftrain.runs.saver import Saver
 from hftrain.runs.secrets import redact
 from hftrain.runs.stop import Stop, stop_signals
-from hftrain.runs.stored import Manifest, RunJson
+from hftrain.runs.stored import Choice, Manifest, RunJson
 from hftrain.runs.tracking import tracking
 
 
 @contextlib.contextmanager
-def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dict[str, Any]) -> Iterator["Run"]:
+def open_run(
+    config: Config, args: Any, data_fingerprint: str, data_summary: dict[str, Any], chosen: dict[str, Choice]
+) -> Iterator["Run"]:
     """Every rank enters together. Ranks do not wait for each other on exit, so rank 0 may stay to export."""
     check_saving(args)
     devices = checkpoints.Devices(engine_name(), args.world_size, is_deepspeed_zero3_enabled())
@@ -54,7 +56,7 @@ def open_run(config: Config, args: Any, data_fingerprint: str, data_summary: dic
             recording.enter_context(record.outcome(stop))  # Before the broadcast to the other ranks, which can fail.
             if start.needs_training or "engine" not in record.state:
                 record.state |= RunJson(engine=devices.engine, world_size=devices.world_size) | environment()
-            record.state["defaults"] = defaults_version(config)
+            record.state |= RunJson(defaults=defaults_version(config), chosen=(saved_choices(config) or {}) | chosen)
             record.update(run_id=start.run_id, status="running", exit_code=None, error=None, data=data_summary)
             write_config(config)
             record.take_failures()  # Any that are there are from an earlier start.
@@ -115,6 +117,7 @@ class Run:
             run_id=start.run_id,
             settings=settings,
             defaults=record.state["defaults"],
+            chosen=record.state["chosen"],
             length=request.length,
             base_weights=start.base_weights,
             base_identity=start.base_weights and weights_identity(start.base_weights),
@@ -161,6 +164,7 @@ class Run:
         basis = basis_of_scores(trainer, config.evaluation, config.args, record.state["data"].get("eval_fingerprint"))
         restore = Restore(trainer, start)
         checkpointing = Checkpointing(trainer, saver, self._stop, config.checkpoints, config.time_limit)
+        checkpointing.later_wins_a_tie = config.auto_settings
 
         def begin(max_steps: int) -> None:
             scores_since = start.manifest.get("scores_since", 0)

@@ -12,6 +12,13 @@ class Score(TypedDict):
     greater_is_better: bool
 
 
+class Choice(TypedDict):
+    """An entry of `args` that hftrain chose."""
+
+    value: Any
+    why: str
+
+
 class Manifest(TypedDict, total=False):
     """A checkpoint's complete.json. For one that a plain Trainer wrote, it has only `step`, `adopted` and the files."""
 
@@ -24,6 +31,7 @@ class Manifest(TypedDict, total=False):
     run_id: str
     settings: dict[str, Any]  # From `changes.settings_of`.
     defaults: int  # The number of the run's set in config/defaults.yaml.
+    chosen: dict[str, Choice]
     length: dict[str, Any]  # `max_steps` and `num_train_epochs`, as configured.
     base_weights: str | None  # The folder of full weights that `resume_mode=weights` put under a new adapter.
     base_identity: str | None  # Shows whether those weights have changed.
@@ -43,6 +51,7 @@ class RunJson(TypedDict, total=False):
     format_version: int
     run_id: str | None
     defaults: int
+    chosen: dict[str, Choice]
     status: str | None  # running, interrupted, failed or finished.
     exit_code: int | None
     error: str | None

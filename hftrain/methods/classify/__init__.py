@@ -9,6 +9,7 @@ import pyarrow as pa
 from torch import Tensor
 from torch.nn import functional
 
+from hftrain.batching.class_means import start_from_class_means
 from hftrain.batching.per_example import ExampleTrainer
 from hftrain.data.encoder import IDS, Encoder
 from hftrain.errors import UserError, did_you_mean
@@ -17,6 +18,7 @@ from hftrain.models.head_labels import head_settings, labels_in, labels_of
 from hftrain.records import BadRow, Example, Record
 from hftrain.rows.hints import column_hint
 from hftrain.rows.label_hints import label_columns_hint
+from hftrain.traits import StartingPoint
 
 
 class ClassifyEncoder(Encoder):
@@ -118,6 +120,11 @@ def _texts(record: Record) -> list[str]:
 
 
 class ClassifyTrainer(ExampleTrainer):
+    starting_point = StartingPoint(rate=5e-5, epochs=8, metric="accuracy", greater_is_better=True)
+
+    def start_head(self) -> str | None:
+        return start_from_class_means(self)
+
     def losses(self, outputs: Any, labels: Tensor) -> Tensor:
         smoothing = self.args.label_smoothing_factor if self.model.training else 0.0
         return functional.cross_entropy(outputs["logits"].float(), labels, reduction="none", label_smoothing=smoothing)

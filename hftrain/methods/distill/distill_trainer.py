@@ -36,7 +36,7 @@ from hftrain.packed.layouts import Batch, count_targets
 from hftrain.packed.lengths import rope_boundary
 from hftrain.packed.probe import has_low_precision, probe
 from hftrain.records import IGNORE, Example
-from hftrain.traits import MemoryUse
+from hftrain.traits import MemoryUse, StartingPoint
 
 _CPU_TOKENS = 512  # In a pass. The teacher needs the memory that longer ones would take.
 _CHUNK_ELEMENTS = {"cpu": 2**23, "other": 2**25}  # Of logits. A divergence holds several tensors of that size.
@@ -51,6 +51,8 @@ class _WithOwnLosses(Forward):
 
 
 class DistillTrainer(SftTrainer):
+    starting_point = StartingPoint(rate=1e-4, epochs=3, metric="kl")
+
     def __init__(
         self,
         *,

@@ -18,6 +18,7 @@ from hftrain.methods.embed.label_pairs import LabelPairsPlan
 from hftrain.methods.embed.vector_passes import VectorTrainer
 from hftrain.methods.regress.measures import spearman
 from hftrain.records import Example
+from hftrain.traits import StartingPoint
 
 __all__ = ["EmbedEncoder", "EmbedTrainer"]
 
@@ -25,6 +26,7 @@ __all__ = ["EmbedEncoder", "EmbedTrainer"]
 class EmbedTrainer(VectorTrainer):
     """The prompts are the encoder's to use."""
 
+    starting_point = StartingPoint(rate=2.5e-5, epochs=3)
     evaluation_repeats = True
 
     def __init__(

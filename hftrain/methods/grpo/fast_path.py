@@ -28,7 +28,7 @@ from hftrain.packed.log_probs import Scorer, by_owner
 from hftrain.packed.packing import Limits
 from hftrain.packed.probe import choose_forward
 from hftrain.records import IGNORE, Example
-from hftrain.traits import MemoryUse
+from hftrain.traits import MemoryUse, StartingPoint
 from hftrain.with_trl import TrlMethod, trl
 
 _CPU_TOKENS = 640  # In a pass. The peak then stays below that of TRL at its fastest.
@@ -66,6 +66,7 @@ class _MicroBatch:
 class FastGrpo(TrlMethod, trl.GRPOTrainer):
     """TRL cuts a step into micro-batches that mix the groups. They wait here for the last, and are packed together."""
 
+    starting_point = StartingPoint(metric="reward", greater_is_better=True)
     _waiting: list[_MicroBatch] | None = None
     _started = 0.0
 

@@ -21,6 +21,7 @@ from hftrain.models.head_labels import head_settings, labels_of, trained_labels
 from hftrain.models.multilabel_classifier import DEFAULT_THRESHOLD, threshold_in
 from hftrain.records import BadRow, Example, Record
 from hftrain.rows.cells import is_empty
+from hftrain.traits import StartingPoint
 
 _PROBLEM = "multi_label_classification"
 
@@ -106,6 +107,8 @@ class MultilabelEncoder(Encoder):
 
 class MultilabelTrainer(ExampleTrainer):
     """The loss is the mean over the labels of their binary cross-entropy."""
+
+    starting_point = StartingPoint(rate=5e-5, epochs=8, metric="macro_f1", greater_is_better=True)
 
     def __init__(self, threshold: float | None = None, balance: float = 0.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -23,6 +23,7 @@ from hftrain.models.regressor import LabelScale
 from hftrain.records import BadRow, Example, Record
 from hftrain.rows.cells import plain_name
 from hftrain.rows.hints import override
+from hftrain.traits import StartingPoint
 
 _ROWS_OF_A_STREAM = 100_000  # The scale need not be exact, and a stream may be too long to read twice.
 _ROWS_TO_TELL_AN_OUTLIER = 10
@@ -125,6 +126,8 @@ def _warn_of_odd_columns(names: list[str], table: np.ndarray, places: list[str])
 
 class RegressTrainer(ExampleTrainer):
     """The loss is the mean squared error of the standardised scores, so that each column counts alike."""
+
+    starting_point = StartingPoint(rate=2.5e-5, epochs=5, metric="rmse")
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)

@@ -19,7 +19,7 @@ from hftrain.models.load import load_model_config
 from hftrain.packed.packing import padded_groups
 from hftrain.prediction.outputs import DEFAULT_NEW_TOKENS
 from hftrain.records import Example
-from hftrain.traits import MemoryUse
+from hftrain.traits import MemoryUse, StartingPoint
 
 __all__ = ["Seq2seqEncoder", "SourceTargetTrainer"]
 
@@ -30,6 +30,7 @@ _CPU_TOKENS = 2560  # Each token meets only half of the layers, so shorter passe
 
 
 class SourceTargetTrainer(StepTrainer):
+    starting_point = StartingPoint(rate=1.5e-4, epochs=3)
     evaluation_repeats = ignores_padding = True
     target_losses: TargetLosses
 

@@ -14,9 +14,11 @@ from hftrain.errors import UserError
 from hftrain.methods.tag.schemes import Entity
 from hftrain.methods.tag.tag_encoder import TagEncoder
 from hftrain.records import IGNORE, Example
+from hftrain.traits import StartingPoint
 
 
 class TagTrainer(ExampleTrainer):
+    starting_point = StartingPoint(rate=5e-5, epochs=4, metric="f1", greater_is_better=True)
     task_encoder: TagEncoder
 
     def __init__(self, aggregation: Literal["auto", "first", "simple"] = "auto", **kwargs: Any) -> None:

@@ -20,9 +20,12 @@ from hftrain.methods.transcribe.whisper_text import WhisperText
 from hftrain.models.layer_drop import keep_every_layer
 from hftrain.models.speech_recogniser import best_path, frames_of, is_whisper
 from hftrain.records import IGNORE, Example
+from hftrain.traits import StartingPoint
 
 
 class SpeechTrainer(MediaTrainer):
+    starting_point = StartingPoint(rate=1.5e-5, epochs=1, metric="wer")
+
     def __init__(self, language: str | None = None, max_seconds: PositiveFloat | None = None, **kwargs: Any) -> None:
         """The options are checked by this signature, and used by the encoder."""
         super().__init__(**kwargs)

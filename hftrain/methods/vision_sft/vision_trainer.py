@@ -20,9 +20,11 @@ from hftrain.packed.forward import Forward
 from hftrain.packed.layouts import FILLER, pack_row, pad_batch, to_items
 from hftrain.packed.packing import pack, padded_groups, split_by_rank
 from hftrain.records import Example
+from hftrain.traits import StartingPoint
 
 
 class VisionTrainer(SftTrainer):
+    starting_point = StartingPoint(rate=1e-4, epochs=1)
     _for_pictures: Forward | None
     _has_pictures = False
     """Whether the step or the evaluation at hand has any. One that has none is run as any text is."""
