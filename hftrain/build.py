@@ -17,6 +17,7 @@ from hftrain.data.prepared import PreparedData
 from hftrain.devices.arguments import training_arguments
 from hftrain.errors import UserError
 from hftrain.evaluation.callback import metric_callbacks
+from hftrain.evaluation.estimates import KeepEstimates
 from hftrain.evaluation.reply_metrics import ReplyMetrics
 from hftrain.models.load import check_model_fits, hide_library_progress
 from hftrain.models.saving import SaveModelSettings
@@ -37,6 +38,7 @@ class Job:
     model_config: Any = None
     """That of `model.name`. Reading it again may cost a request to the Hub."""
     chosen: dict[str, Choice] = field(default_factory=dict)
+    usual_rate: float = 0.0
 
 
 def plan_job(config: Config) -> Job:
@@ -54,7 +56,7 @@ def plan_job(config: Config) -> Job:
     data = load_data(config)
     _check_schedule(config.args, args, data)
     choices.for_data(args, data)
-    job = Job(config, args, data, plan_model(config, data), model_config, choices.made)
+    job = Job(config, args, data, plan_model(config, data), model_config, choices.made, choices.usual_rate)
     if model_config:
         check_vocabulary(job.model, data.summary.get("max_token_id", 0))
         if model_config.get_text_config() is not model_config and args.ddp_find_unused_parameters is None:
@@ -73,6 +75,7 @@ def build_trainer(job: Job, weights_from: str | Path | None = None) -> Any:
     for callback in [
         SaveModelSettings(config.model, job.model.kind),
         *metric_callbacks(config.evaluation, replies, trainer, scores_first and "eval_on_start" not in config.args),
+        KeepEstimates(trainer, replies, data.held_out_count),
         *own_callbacks,
     ]:
         if not isinstance(callback, transformers.TrainerCallback):

@@ -27,19 +27,25 @@ class Choices:
 
     def __init__(self, config: Config) -> None:
         self.config, self.made = config, dict[str, Choice]()
+        self.usual_rate = 0.0
+        """What suits the model, whether or not the user has set another."""
         self._saved = saved_choices(config)
         self._point = traits_of(trainer_class(config.trainer)).starting_point if config.auto_settings else None
 
     def for_model(self, model_config: Any) -> None:
         """Before the arguments are built, because DeepSpeed copies the rate from them."""
-        config, method = self.config, self.config.method
+        config, point = self.config, traits_of(trainer_class(self.config.trainer)).starting_point
         key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
+        fixed = self.usual_rate = getattr(config.method, key) or adapter_learning_rate(model_config)
+        why = None
+        if point and point.rate and model_config and _is_untouched(config, key):
+            is_full = config.peft.name == "none"
+            self.usual_rate, why = _full_rate(point.rate, model_config) if is_full else _adapter_rate(model_config)
         if self._saved is not None:
             self._repeat("learning_rate")
-        elif self._point and self._point.rate and model_config and _is_untouched(config, key):
-            sized = _full_rate(self._point.rate, model_config) if key.startswith("full") else None
-            self._choose("learning_rate", *(sized or _adapter_rate(model_config)))
-        config.args.setdefault("learning_rate", getattr(method, key) or adapter_learning_rate(model_config))
+        elif why and config.auto_settings:
+            self._choose("learning_rate", self.usual_rate, why)
+        config.args.setdefault("learning_rate", fixed)
 
     def for_data(self, args: Any, data: PreparedData) -> None:
         if self._saved is not None:
@@ -59,13 +65,13 @@ class Choices:
         if args.lr_scheduler_type not in _WITHOUT_WARM_UP and not has_own_schedule:
             steps = total_steps(args, data.train, self.config.train_batch_size)
             if count := min(int(steps * _WARM_UP_SHARE), _LONGEST_WARM_UP):
-                self._choose("warmup_steps", count, f"of {steps:,} steps")
+                self._choose("warmup_steps", count, f"for {steps:,} steps")
 
     def _choose_evaluation(self, point: StartingPoint, args: Any, data: PreparedData) -> None:
         """These change nothing that is learnt, so they follow each start's held-out data."""
         given = self.config.args
         steps = total_steps(args, data.train, self.config.train_batch_size)
-        trained, held_out = steps * self.config.train_batch_size, sum(map(len, data.eval.values()))
+        trained, held_out = steps * self.config.train_batch_size, data.held_out_count
         is_seldom = not has_length(data.train) or trained < (_EVALUATIONS - 1) * len(data.train)
         is_cheap = trained >= _TRAINED_FOR_EACH_EVALUATED * _EVALUATIONS * held_out and not self.config.evaluation.names
         if is_seldom and is_cheap and not given.keys() & {"eval_strategy", "eval_steps", "save_strategy"}:
@@ -78,7 +84,7 @@ class Choices:
             args.metric_for_best_model = metric
             args.greater_is_better = given.get("greater_is_better", is_greater)
             if metric != "loss":
-                self._choose("metric_for_best_model", metric, "the task's own measure")
+                self._choose("metric_for_best_model", metric, "for this task")
                 given.setdefault("greater_is_better", is_greater)
 
     def _metric(self, point: StartingPoint) -> tuple[str, bool]:
@@ -86,8 +92,7 @@ class Choices:
         evaluation = self.config.evaluation
         if evaluation.patience or not self.config.trainer.target.startswith("hftrain."):
             return "loss", False
-        of_replies = [name for name in evaluation.metrics if name not in ("stop_rate", "valid_json")]
-        return (of_replies[0], True) if of_replies else (point.metric, point.greater_is_better)
+        return (evaluation.main_metric, True) if evaluation.main_metric else (point.metric, point.greater_is_better)
 
     def _choose(self, name: str, value: Any, why: str) -> None:
         if name not in self.config.args:
@@ -130,7 +135,7 @@ def _full_rate(for_bert_base: float, model_config: Any) -> tuple[float, str]:
         getattr(text, "num_decoder_layers", getattr(text, "decoder_layers", 0)) if text.is_encoder_decoder else 0
     )
     if not (width := getattr(text, "hidden_size", 0)) or not layers:
-        return for_bert_base, "the task's usual rate"
+        return for_bert_base, "for this task"
     factor = min(max((_BERT_BASE / (12 * layers * width**2)) ** (2 / 3), 1 / 8), 4)
     return float(f"{for_bert_base * factor:.2g}"), f"for {layers} layers of width {width:,}"
 

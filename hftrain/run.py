@@ -1,4 +1,4 @@
-"""The whole story of a run: build, resume, train, export, push, hooks."""
+"""The whole story of a run: build, resume, train, export, push, hooks, verdict."""
 
 import gc
 from functools import partial
@@ -18,8 +18,11 @@ from hftrain.models.kinds import kind_of
 from hftrain.publish.card import loading_hint
 from hftrain.publish.exporter import export_model
 from hftrain.publish.upload import check_write_access, push_final
+from hftrain.reports.verdict import FinishedRun, verdict_of
 from hftrain.result import RunResult
+from hftrain.reviewing import keep_review, try_replies
 from hftrain.runs.lifecycle import Run, open_run
+from hftrain.runs.review import Review
 from hftrain.summary import describe
 
 _EXPORT_REMEDY = (
@@ -41,8 +44,7 @@ def run(config: Config) -> RunResult:
 
     check_reading(config, job.data)
     with open_run(config, job.args, job.data.fingerprint, job.data.summary, job.chosen) as current:
-        if current.needs_training:
-            _train(job, current)
+        found = _train(job, current) if current.needs_training else None
         result = RunResult(Path(config.output_dir), metrics=current.metrics, config=config.to_dict())
         if not is_main_process():
             return result
@@ -54,6 +56,7 @@ def run(config: Config) -> RunResult:
             with out_of_memory.explained(_EXPORT_REMEDY):
                 current.once("export", lambda: export_model(current.final_checkpoint, final, config, result.output_dir))
             result.model_dir = final
+        keep_review(job, found)
         if config.hub.repo:
             result.hub_url = current.once(f"push:{config.hub.repo}", lambda: push_final(result.output_dir, config.hub))
         for name, hook in hooks.items():
@@ -62,7 +65,7 @@ def run(config: Config) -> RunResult:
     return result
 
 
-def _train(job: Job, current: Run) -> None:
+def _train(job: Job, current: Run) -> Review:
     fit_or_refuse(job, current.resumes)
     with out_of_memory.explained(remedy_for_training(job)):
         trainer = build_trainer(job, weights_from=current.weights_from)
@@ -70,6 +73,7 @@ def _train(job: Job, current: Run) -> None:
         if not current.resumes and isinstance(trainer, StepTrainer) and (head := trainer.start_head()):
             log.info("New head   starts from %s", head)
         current.train(trainer)
+        return try_replies(job, trainer)
 
 
 def _say_goodbye(result: RunResult) -> None:
@@ -78,3 +82,4 @@ def _say_goodbye(result: RunResult) -> None:
         log.info("On the Hub: %s", result.hub_url)
     if result.model_dir:
         log.info("The model is in %s. Load it with:\n\n%s", result.model_dir, loading_hint(result.model_dir))
+    log.info("\n%s", verdict_of(FinishedRun(result.output_dir)))

@@ -39,7 +39,7 @@ def describe(job: Job, model: Any) -> None:
     if data.summary.get("supervised_tokens"):
         amounts.append(f"{data.summary['supervised_tokens']:,} supervised")
     if data.eval:
-        amounts.append(f"{sum(map(len, data.eval.values())):,} held out")
+        amounts.append(f"{data.held_out_count:,} held out")
     log.info("Model      %s (%s, %s)", config.model.name or config.model.target, config.method.name, tuning)
     log.info("Trainable  %s of %s parameters (%.2f%%)", f"{trainable:,}", f"{total:,}", 100 * trainable / total)
     log.info("Data       %s", ", ".join(amounts))

@@ -91,6 +91,7 @@ def make_trainer(config: Config, model: Any, plan: ModelPlan, args: Any, data: P
         raise
     if isinstance(trainer, StepTrainer):
         trainer.task_encoder = data.encoder
+        trainer.row_losses.fingerprint = data.fingerprint if data.encoder else ""
     check_engine(trainer)
     return trainer
 

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Protocol, runtime_checkable
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
 from hftrain.config.targets import locate
+from hftrain.headline import Headline
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,10 @@ class Traits:
     """An example's loss depends on the others in its pass, so the batch size is part of a score."""
     evaluation_repeats: ClassVar[bool] = False
     """Evaluation draws no random numbers, so the same weights and data always get the same scores."""
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
+        """What sums up the evaluation that gave these scores, of so many examples. None stands for their loss."""
+        return None
 
     @classmethod
     def fit_config(cls, config: Config) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -17,6 +17,7 @@ from hftrain.console import log
 from hftrain.data.media_encoder import MediaEncoder
 from hftrain.devices.transfer import in_precision
 from hftrain.errors import UserError
+from hftrain.headline import Headline, commonest
 from hftrain.kernels.choice import first_weight
 from hftrain.packed.packing import Limits, padded_groups
 from hftrain.records import Example
@@ -62,7 +63,8 @@ class MediaTrainer(StepTrainer):
         super().__init__(**kwargs)
         self.guessed: dict[str, str] = {}
         """What the last evaluation made of each file, by its content."""
-        self._outcomes: list[tuple[str, str, str]] = []
+        self._outcomes: list[tuple[int, str, str, str]] = []
+        self._scored: list[tuple[str, str]] = []
         self._batch_norms = [layer for layer in self.model.modules() if isinstance(layer, _BatchNorm)]
 
     # What a method overrides, besides `summed_loss`.
@@ -119,13 +121,22 @@ class MediaTrainer(StepTrainer):
         return MediaBatch(inputs, len(part or []), part or [], chosen[: len(part or [])])
 
     def note_guesses(self, batch: MediaBatch, guesses: Sequence[str]) -> None:
-        for example, guess in zip(batch.examples, guesses, strict=False):  # A filler has a guess, but no example.
-            self._outcomes.append((example["content"], self.encoder.describe(example)["label"], guess))
+        # A filler has a guess, but no example.
+        for at, example, guess in zip(self.held_out_positions(batch.indices), batch.examples, guesses, strict=False):
+            self._outcomes.append((at, example["content"], self.encoder.describe(example)["label"], guess))
 
     def eval_scores(self) -> dict[str, float]:
-        outcomes, self._outcomes = gather_object(self._outcomes), []
-        self.guessed = {content: guess for content, _, guess in outcomes}
-        return self.measures([answer for _, answer, _ in outcomes], [guess for _, _, guess in outcomes])
+        outcomes, self._outcomes = sorted(gather_object(self._outcomes)), []
+        self.guessed = {content: guess for _, content, _, guess in outcomes}
+        self._scored = [(answer, guess) for _, _, answer, guess in outcomes]
+        return self.measures([answer for answer, _ in self._scored], [guess for _, guess in self._scored])
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
+        if not (point := self.starting_point) or point.metric == "loss":
+            return super().headline(scores, held_out)
+        constant = commonest([answer for answer, _ in self._scored], "answer")
+        headline = Headline.of_measures(point.metric, point.greater_is_better, self.measures, self._scored, constant)
+        return replace(headline, classes=self._scored if headline.is_share else ())
 
     def _discard_evaluation(self) -> bool:
         self._outcomes = []

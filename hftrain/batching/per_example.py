@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
 from hftrain.batching.trainer import MicroBatch, StepTrainer
 from hftrain.data.padding import pad_examples
+from hftrain.headline import Headline
 from hftrain.records import Example
 
 
@@ -20,6 +22,9 @@ class ExampleTrainer(StepTrainer):
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(data_collator=self.pad_examples, **kwargs)
         self.outcomes: list[tuple[Any, Any]] = []
+        self.scored: list[tuple[Any, Any]] = []
+        """The labels and guesses of the last evaluation, in the order of its examples."""
+        self._positions: list[int] = []
 
     # What a method overrides.
 
@@ -35,7 +40,18 @@ class ExampleTrainer(StepTrainer):
         """Scores of all the held-out examples, from plain lists in no fixed order. Each is logged as `eval_NAME`."""
         return {}
 
+    def constant_guess(self, labels: list[Any]) -> tuple[str, Any] | None:
+        """The best that can be done without reading the input, and words for it."""
+        return None
+
     # The rest.
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
+        point = self.starting_point
+        if not point or point.metric == "loss" or f"eval_{point.metric}" not in scores or not self.scored:
+            return super().headline(scores, held_out)
+        constant = self.constant_guess([label for label, _ in self.scored])
+        return Headline.of_measures(point.metric, point.greater_is_better, self.measures, self.scored, constant)
 
     def pad_examples(self, examples: Sequence[Example]) -> dict[str, Any]:
         if self.task_encoder:
@@ -47,15 +63,19 @@ class ExampleTrainer(StepTrainer):
         labels = inputs.pop("labels")
         outputs = model(**inputs)
         losses = self.losses(outputs, labels)[: batch.size]
+        self.note_losses(batch.indices, losses)
         if batch.size and not model.training:
-            self.note_losses(batch.indices, losses)
+            self._positions += self.held_out_positions(batch.indices)
             self.outcomes += zip(labels.tolist(), self.guesses(outputs).tolist(), strict=True)
         return losses.sum()
 
     def _discard_evaluation(self) -> bool:
-        self.outcomes = []
+        self.outcomes, self._positions = [], []
         return type(self).eval_scores is ExampleTrainer.eval_scores
 
     def eval_scores(self) -> dict[str, float]:
         outcomes, self.outcomes = gather_object(self.outcomes), []
+        positions, self._positions = gather_object(self._positions), []
+        is_placed = len(positions) == len(outcomes)  # A subclass may note its outcomes by itself.
+        self.scored = [outcomes[at] for at in np.argsort(positions)] if is_placed else outcomes
         return self.measures(*map(list, zip(*outcomes, strict=True))) if outcomes else {}

@@ -17,6 +17,7 @@ from transformers.trainer_utils import has_length
 from hftrain.batching.loader import Step, StepLoader, StreamLoader
 from hftrain.batching.memory import SMALLEST_BUDGET, loaded_token_budget, release_cached_memory
 from hftrain.batching.plan import StepPlan
+from hftrain.batching.row_losses import RowLosses
 from hftrain.batching.throughput import Throughput
 from hftrain.config.schema import Config
 from hftrain.console import log
@@ -24,6 +25,7 @@ from hftrain.data.encoder import Encoder
 from hftrain.devices.engine import engine_name, is_sharded
 from hftrain.devices.patches import keep_freed_memory
 from hftrain.errors import UserError
+from hftrain.headline import Headline
 from hftrain.kernels.choice import choose_layers
 from hftrain.kernels.layers import FastLayers
 from hftrain.out_of_memory import StepTooLarge, is_out_of_memory
@@ -66,7 +68,10 @@ class StepTrainer(Traits, Trainer):
         self.example_losses: dict[str, list[tuple[float, int]]] = {}
         """By source, each held-out example's summed loss and count, if the last evaluation's were noted."""
         self._noted: np.ndarray | None = None
+        self._evaluated = 0
+        self.row_losses = RowLosses(self.count)
         self.add_callback(_PrepareOnTrainBegin(self))
+        self.add_callback(self.row_losses)
 
     # What a method overrides.
 
@@ -144,7 +149,9 @@ class StepTrainer(Traits, Trainer):
         if callable(getattr(self.optimizer, "train", None)):
             self.optimizer.train()
         while (loss := self._try_step(model, examples)) is None:
+            self.row_losses.forget_step()
             self._shrink_step(model, examples)
+        self.row_losses.end_step(examples, self.state.global_step, self.state.max_steps)
         tokens = sum(map(self.size_of, examples))
         self.state.num_input_tokens_seen += tokens
         self._throughput.tokens += tokens
@@ -182,12 +189,24 @@ class StepTrainer(Traits, Trainer):
         """Further metrics, from what `summed_loss` noted on each rank during this evaluation."""
         return {}
 
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
+        if not (pairs := [pair for pairs in self.example_losses.values() for pair in pairs]):
+            return None
+        losses, counts = np.array(pairs).T
+        return Headline("loss", False, len(pairs), lambda kept: losses[kept].sum() / max(counts[kept].sum(), 1))
+
     # The rest.
 
+    def held_out_positions(self, indices: Sequence[int]) -> list[int]:
+        """Of a micro-batch's examples, among all that are being evaluated."""
+        return [self._evaluated + index for index in indices]
+
     def note_losses(self, indices: Sequence[int] | np.ndarray, losses: Tensor) -> None:
-        """For `summed_loss` to say which example each of its terms is from, so that `evaluate` can show the worst."""
+        """For `summed_loss` to say which example each of its terms is from, so that the worst can be shown."""
         if self._noted is not None:
             np.add.at(self._noted, np.asarray(indices, int), losses.float().cpu().numpy())
+        elif self.model.training:
+            self.row_losses.note(indices, losses)
 
     def own_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, bool]]:
         """This rank's micro-batches, each with whether it is the last."""
@@ -221,6 +240,7 @@ class StepTrainer(Traits, Trainer):
             loss += sum(self.summed_loss(self.model, batch).item() for batch, _ in self.own_batches(examples))
             count += self.count(examples)
             counts += [self.count([example]) for example in examples]
+            self._evaluated += len(examples)
         self._noted, noted = None, np.sum(gather_object([noted]), axis=0)
         self.example_losses[name] = list(zip(noted.tolist(), counts, strict=True)) if noted.any() else []
         return sum(gather_object([loss])), count
@@ -250,6 +270,7 @@ class StepTrainer(Traits, Trainer):
 
     def _try_evaluation(self, datasets: dict[str, Any]) -> dict[str, tuple[float, int]] | None:
         """Each source's summed loss and count; None if they ran out of memory and can be repeated."""
+        self._evaluated = 0
         try:
             return {name: self._total_loss(name, dataset) for name, dataset in datasets.items()}
         except (RuntimeError, MemoryError) as error:

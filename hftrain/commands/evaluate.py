@@ -12,6 +12,7 @@ from rich.table import Table
 from hftrain.commands import command_parser
 from hftrain.console import is_main_process
 from hftrain.evaluation.comparison import evaluate_saved
+from hftrain.reports.standing import Standing
 from hftrain.saved import SavedModel
 
 EXAMPLES = """\
@@ -54,3 +55,5 @@ def _print_table(result: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False)
     console.print(table)
     console.print(f"on {result['data']['examples']:,} examples of {', '.join(result['data']['sources'])}")
+    if result["estimate"]:
+        console.print("", *Standing(result["estimate"], result["base_estimate"]).lines(), sep="\n", soft_wrap=True)

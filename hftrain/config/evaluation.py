@@ -11,6 +11,7 @@ METRICS = (
     *("exact_match", "final_number", "valid_json", "tool_calls"),
     *("chrf", "bleu", "rouge1", "rouge2", "rougeL", "stop_rate"),
 )
+NEED_NO_REFERENCE = ("valid_json", "stop_rate")
 # These came after the first release, whose users may have functions of their names.
 _LATER_METRICS = ("rouge1", "rouge2", "rougeL", "tool_calls")
 _LIBRARIES = dict.fromkeys(("chrf", "bleu"), "sacrebleu") | dict.fromkeys(("rouge1", "rouge2", "rougeL"), "rouge_score")
@@ -36,6 +37,11 @@ class EvaluationConfig(Section):
     def names(self) -> list[str]:
         """Every task metric that was asked for."""
         return [*self.metrics, *self.functions]
+
+    @property
+    def main_metric(self) -> str | None:
+        """The first that compares a reply with its reference."""
+        return next((name for name in self.metrics if name not in NEED_NO_REFERENCE), None)
 
     @field_validator("metrics", mode="before")
     @classmethod

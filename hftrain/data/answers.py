@@ -85,3 +85,7 @@ class PairEncoder(AnswerEncoder):
 
     def sequences(self, example: Example) -> list[Tokens]:
         return [answered(example["prompt_ids"], example[side]) for side in ("chosen_ids", "rejected_ids")]
+
+    def claim(self, example: Example) -> tuple[Any, Any]:
+        both = [ids for ids, _ in self.sequences(example)]
+        return sorted(both), both[0]

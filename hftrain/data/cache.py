@@ -31,7 +31,18 @@ _BATCH_CHARACTERS = 1_000_000
 _PROGRESS_SECONDS = 15
 _CODE_FOLDERS = ("readers", "media", "rows", "chat", "data", "methods")
 # One entry for each example. `row` counts the source's rows, bad ones included.
-STATS = np.dtype([("row", "i8"), ("tokens", "i4"), ("supervised", "i4"), ("max_id", "i4"), ("digest", "u8")])
+# The last two are digests of its `Encoder.claim`, or 0.
+STATS = np.dtype(
+    [
+        ("row", "i8"),
+        ("tokens", "i4"),
+        ("supervised", "i4"),
+        ("max_id", "i4"),
+        ("digest", "u8"),
+        ("about", "u8"),
+        ("says", "u8"),
+    ]
+)
 
 
 @dataclass
@@ -137,7 +148,8 @@ def measure(examples: list[tuple[int, Example]], encoder: Encoder) -> np.ndarray
             max_id = max(max_id, max(ids, default=0), max(labels, default=0))
         # Version 2 of marshal writes equal values as equal bytes, which pickle and later versions do not.
         digest = hashlib.sha256(marshal.dumps(encoder.example_identity(example), 2)).digest()
-        stats.append((row, tokens, supervised, max_id, int.from_bytes(digest[:8])))
+        claim = [xxhash.xxh3_64_intdigest(marshal.dumps(part, 2)) for part in encoder.claim(example) or ()] or [0, 0]
+        stats.append((row, tokens, supervised, max_id, int.from_bytes(digest[:8]), *claim))
     return np.array(stats, STATS)
 
 

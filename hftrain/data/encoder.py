@@ -107,6 +107,21 @@ class Encoder:
         """What makes it the same example when a run resumes, as a file's content does and its path does not."""
         return example
 
+    def claim(self, example: Example) -> tuple[Any, Any] | None:
+        """An input and its only right answer, as plain values. Rows conflict if just the answer differs."""
+        if example.get("label") is None:
+            return None
+        return [[ids for ids, _ in self.sequences(example)], example.get("content")], example["label"]
+
+    def count_classes(self, examples: Any) -> dict[str, int]:
+        """For the report, from the data set of training examples."""
+        return {}
+
+    @property
+    def least_suspect_loss(self) -> float:
+        """An example with less is never listed as mislabelled. This one leaves its answer a probability of 0.3."""
+        return 1.2
+
     def collate(self, examples: Sequence[Example]) -> dict[str, Any]:
         """The model's inputs as tensors, and the `labels` of examples that have them."""
         from hftrain.data.padding import pad_examples

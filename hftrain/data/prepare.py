@@ -13,9 +13,10 @@ from hftrain.config.schema import Config
 from hftrain.config.targets import locate
 from hftrain.console import log
 from hftrain.data.cache import Encoded, encode_source, encoder_digest, measure
+from hftrain.data.contradictions import Position, find_contradictions, position_in
 from hftrain.data.encoder import Encoder
 from hftrain.data.mixing import Mixture
-from hftrain.data.prepared import PreparedData, ready_examples
+from hftrain.data.prepared import PreparedData, Row, ready_examples
 from hftrain.data.sources import Source, find_sources
 from hftrain.data.stream import Stream
 from hftrain.data.tally import holds_chats, nothing_to_learn, summarize
@@ -85,6 +86,10 @@ def prepare_data(
     if not data.train:
         summary["eval_overlap"] = 0
     _report(parts + held_out if data.train else held_out, summary, encoder)
+    everything = parts + held_out if data.train and not data.streaming else held_out
+    summary["contradictions"], groups = find_contradictions(everything) if everything else (0, [])
+    _report_contradictions(summary["contradictions"], _rows(everything, groups[0][:2] if groups else []))
+    ends = np.cumsum([len(part.stats) for part in parts])
     if loaded.has_default_template:
         _settle_default_template(loaded.tokenizer, holds_chats(summary, purpose))
     fingerprint = hashlib.sha256(" ".join(identity).encode()).hexdigest()[:32]
@@ -101,6 +106,8 @@ def prepare_data(
         encoder=encoder,
         eval_records=lambda: _records(held_out),
         records_of=lambda name, indices: _behind(next(part for part in held_out if part.source.name == name), indices),
+        training_rows=lambda indices: _rows(parts, [position_in(ends, index) for index in indices]),
+        contradictions=lambda: _in_groups(everything, groups),
     )
 
 
@@ -156,6 +163,25 @@ def _behind(part: Encoded, indices: Sequence[int]) -> dict[int, Record]:
     rows = {index: int(part.stats["row"][index]) for index in indices}
     records = dict(_at_rows(part.source, set(rows.values())))
     return {index: records[row] for index, row in rows.items() if row in records}
+
+
+def _rows(parts: list[Encoded], positions: Sequence[Position]) -> list[Row]:
+    """Each source is read once."""
+    wanted = {part: [at.index for at in positions if at.part == part] for part in {at.part for at in positions}}
+    records = {number: _behind(parts[number], indices) for number, indices in wanted.items()}
+    return [(parts[at.part].examples[at.index], records[at.part].get(at.index)) for at in positions]
+
+
+def _in_groups(parts: list[Encoded], groups: list[list[Position]]) -> list[list[Row]]:
+    rows = iter(_rows(parts, [at for group in groups for at in group]))
+    return [list(islice(rows, len(group))) for group in groups]
+
+
+def _report_contradictions(count: int, first: list[Row]) -> None:
+    if count:
+        places = " and ".join(record.place for _, record in first if record)
+        inputs = "1 input has" if count == 1 else f"{count:,} inputs have"
+        log.info("%s different answers in different rows, as at %s.", inputs, places)
 
 
 def _at_rows(source: Source, rows: set[int]) -> Iterator[tuple[int, Record]]:

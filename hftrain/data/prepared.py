@@ -9,10 +9,13 @@ from typing import TYPE_CHECKING, Any
 from hftrain.config.section import Target
 from hftrain.config.targets import bind
 from hftrain.errors import UserError
-from hftrain.records import Record
+from hftrain.records import Example, Record
 
 if TYPE_CHECKING:
     from hftrain.data.encoder import Encoder
+
+Row = tuple[Example, Record | None]
+"""An example, and the record that it was made of."""
 
 
 @dataclass
@@ -36,6 +39,13 @@ class PreparedData:
     """Reads the held-out records again, for generation."""
     records_of: Callable[[str, Sequence[int]], dict[int, Record]] = field(default=lambda name, indices: {})
     """Reads those behind some examples of one held-out source."""
+    training_rows: Callable[[Sequence[int]], list[Row]] = field(default=lambda indices: [])
+    contradictions: Callable[[], list[list[Row]]] = field(default=list)
+    """Groups of training or held-out rows that have one input and several answers."""
+
+    @property
+    def held_out_count(self) -> int:
+        return sum(len(dataset) for dataset in self.eval.values() if hasattr(dataset, "__len__"))
 
 
 def ready_examples(entry: Target, tokenizer: Any) -> PreparedData:

@@ -20,7 +20,7 @@ from hftrain.chat.expected_calls import ExpectedCalls
 from hftrain.chat.prompts import Question
 from hftrain.chat.reasoning import after_reasoning
 from hftrain.config.calling import UserFunction
-from hftrain.config.evaluation import EvaluationConfig
+from hftrain.config.evaluation import NEED_NO_REFERENCE, EvaluationConfig
 from hftrain.config.schema import Config
 from hftrain.console import is_main_process, log
 from hftrain.data.encoder import Encoder
@@ -29,13 +29,14 @@ from hftrain.devices.engine import engine_name
 from hftrain.errors import UserError
 from hftrain.evaluation import scores
 from hftrain.generation.sampling import Reply, generate
+from hftrain.headline import Baseline, Headline, commonest
 from hftrain.models.kinds import kind_of
 from hftrain.records import BadRow, Example, Record, RowError
 from hftrain.rows.purpose import purpose_of
+from hftrain.runs.review import Unfinished
 
 _UNKNOWN_REPLY_TOKENS = 256
 _WORDS_OF_A_LABEL = 3
-_NEED_NO_REFERENCE = ("valid_json", "stop_rate")
 
 
 class ReplyMetrics:
@@ -89,7 +90,11 @@ class ReplyMetrics:
         if "tool_calls" in settings.metrics:
             self.questions += [encoder.ask_or_refuse(part) for group in groups for part in _up_to_each_call(group[0])]
             self._expected = self._expected_calls()
-        self.max_new_tokens = settings.max_new_tokens or length or self._reference_tokens()
+        self._longest_reference = self._reference_tokens()
+        usual = self._longest_reference * 3 // 2 + 8 if self._longest_reference else _UNKNOWN_REPLY_TOKENS
+        self.max_new_tokens = settings.max_new_tokens or length or usual
+        self.follows_references = length is None
+        self.latest: list[Reply] = []
 
     def _check_questions(self) -> None:
         if self.settings.names and not self.questions:
@@ -97,7 +102,7 @@ class ReplyMetrics:
                 "Task metrics need held-out chats, or prompts with answers, but the eval data is plain text. Name its "
                 "parts with data.columns.prompt= and data.columns.completion=, or remove evaluation.metrics."
             )
-        for name in (name for name in self.settings.metrics if name not in _NEED_NO_REFERENCE):
+        for name in (name for name in self.settings.metrics if name not in NEED_NO_REFERENCE):
             for question, reference in zip(chain(*self._groups), chain(*self._references), strict=True):
                 if question.reference is None:
                     raise UserError(
@@ -124,18 +129,17 @@ class ReplyMetrics:
         return expected
 
     def _reference_tokens(self) -> int:
-        """Room for a reply that is somewhat longer than any reference."""
         asked = [*chain(*self._groups), *self.questions[len(self._groups) :]]
         answers = [_whole_answer(question) for question in asked if question.reference is not None]
         answers += [self.prompts.whole_reference(question) or "" for question in asked if question.answer]
         ids = self.prompts.tokenizer(answers, add_special_tokens=False)["input_ids"] if answers else None
-        return max(map(len, ids)) * 3 // 2 + 8 if ids else _UNKNOWN_REPLY_TOKENS
+        return max(map(len, ids)) if ids else 0
 
-    def answer(self, trainer: Any, on_batch: Callable[[int], None] | None = None) -> list[Reply]:
-        """Every rank answers a share of the prompts, and gets all the replies."""
+    def answer(self, trainer: Any, on_batch: Callable[[int], None] | None = None, alone: bool = False) -> list[Reply]:
+        """Every rank answers a share of the prompts, and gets all the replies; unless one does it `alone`."""
         model, args = trainer.model, trainer.args
         order = sorted(range(len(self.questions)), key=lambda index: len(self.questions[index].ids))
-        own = order[args.process_index :: args.world_size]
+        own = order if alone else order[args.process_index :: args.world_size]
         modes = [(module, module.training) for module in model.modules()]
         model.eval()
         try:
@@ -154,8 +158,32 @@ class ReplyMetrics:
         finally:
             for module, training in modes:
                 module.training = training
-        gathered = dict(gather_object(list(zip(own, replies, strict=True))))
-        return [gathered[index] for index in range(len(self.questions))]
+        answered = list(zip(own, replies, strict=True))
+        gathered = dict(answered if alone else gather_object(answered))
+        self.latest = [gathered[index] for index in range(len(self.questions))]
+        return self.latest
+
+    def unfinished(self, replies: Sequence[Reply]) -> Unfinished:
+        count, longest = sum(not reply.stopped for reply in replies), self._longest_reference
+        return Unfinished(count=count, of=len(replies), limit=self.max_new_tokens, longest_reference=longest)
+
+    def headline(self, replies: Sequence[Reply]) -> Headline | None:
+        if not (name := self.settings.main_metric):
+            return None
+        if name == "tool_calls":
+            silent = fmean(expected.score("", self.prompts.tokenizer) for expected in self._expected)
+            return replace(
+                Headline.of_mean(name, self._calls(replies), Baseline("never calling", silent)), is_share=True
+            )
+        texts, references = self._compared(replies)
+        headline = Headline.of_measures(
+            name,
+            True,
+            lambda references, texts: {name: _measure(name, texts, references)},
+            list(zip(references, texts, strict=True)),
+            commonest([each[0] for each in references], "answer"),
+        )
+        return replace(headline, is_share=name in ("exact_match", "final_number"))
 
     def score(self, replies: Sequence[Reply]) -> dict[str, float]:
         """Rank 0 scores for all, so that the ranks agree even if a function is not repeatable."""
@@ -201,27 +229,30 @@ class ReplyMetrics:
         made = self.prompts.calls.read(self.prompts.decode(reply.ids), question.record.tools, expected)
         return {"reference_tool_calls": expected, "tool_calls": made.shown}
 
-    def _score(self, replies: Sequence[Reply]) -> dict[str, float]:
-        whole = [self.prompts.decode(reply.ids) for reply in replies]
+    def _compared(self, replies: Sequence[Reply]) -> tuple[list[str], list[list[str]]]:
+        """Each group's reply, and its references."""
         texts, references = [], []
-        for text, group, written in zip(whole, self._groups, self._references, strict=False):
+        for reply, group, written in zip(replies, self._groups, self._references, strict=False):
+            text = self.prompts.decode(reply.ids)
             has_calls = group[0].answer is not None  # Its reference is then the whole answer, with any reasoning.
             texts.append(after_reasoning(text).strip() if has_calls else _without_reasoning(text, written[0]))
             references.append([after_reasoning(each).strip() for each in written] if has_calls else written)
+        return texts, references
+
+    def _calls(self, replies: Sequence[Reply]) -> list[float]:
+        judged = zip(self._expected, replies, strict=True)
+        return [expected.score(self.prompts.decode(reply.ids), self.prompts.tokenizer) for expected, reply in judged]
+
+    def _score(self, replies: Sequence[Reply]) -> dict[str, float]:
+        texts, references = self._compared(replies)
         results = {}
         for name in self.settings.metrics:
             if name == "stop_rate":
                 results[name] = fmean(reply.stopped for reply in replies[: len(texts)])
-            elif name == "tool_calls":
-                judged = zip(self._expected, whole, strict=True)
-                results[name] = fmean(expected.score(text, self.prompts.tokenizer) for expected, text in judged)
-            elif name in ("chrf", "bleu"):
-                results[name] = getattr(scores, name)(texts, references)
-            elif name.startswith("rouge"):
-                results[name] = scores.rouge(texts, references, name)
             else:
-                score, pairs = getattr(scores, name), zip(texts, references, strict=True)
-                results[name] = fmean(max(score(text, reference) for reference in own) for text, own in pairs)
+                results[name] = (
+                    fmean(self._calls(replies)) if name == "tool_calls" else _measure(name, texts, references)
+                )
         for name, function in self.functions.items():
             rows = ((text, asked) for text, group in zip(texts, self._groups, strict=True) for asked in group)
             values = [_call(function, text, asked) for text, asked in rows]
@@ -230,6 +261,15 @@ class ReplyMetrics:
                 log.warning("evaluation.functions.%s returned None for every reply.", name)
             results[name] = fmean(counted) if counted else float("nan")
         return {f"eval_{name}": float(value) for name, value in results.items()}
+
+
+def _measure(name: str, texts: list[str], references: list[list[str]]) -> float:
+    if name in ("chrf", "bleu"):
+        return getattr(scores, name)(texts, references)
+    if name.startswith("rouge"):
+        return scores.rouge(texts, references, name)
+    score, pairs = getattr(scores, name), zip(texts, references, strict=True)
+    return fmean(max(score(text, reference) for reference in own) for text, own in pairs)
 
 
 def preview_of(encoder: Encoder, example: Example) -> dict[str, str]:

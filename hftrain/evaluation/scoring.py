@@ -20,6 +20,7 @@ from hftrain.data.prepare import load_data
 from hftrain.data.prepared import PreparedData
 from hftrain.devices.arguments import evaluation_arguments
 from hftrain.errors import UserError
+from hftrain.evaluation.estimates import estimate_of
 from hftrain.evaluation.reply_metrics import ReplyMetrics
 from hftrain.evaluation.shown_examples import media_samples, worst_examples
 from hftrain.generation.sampling import Reply
@@ -28,6 +29,7 @@ from hftrain.models.quantised import is_prequantised
 from hftrain.models.trainable import ModelPlan, check_vocabulary
 from hftrain.progress import counting
 from hftrain.runs.quality import quality_scores
+from hftrain.runs.review import Estimate
 from hftrain.saved import SavedModel
 from hftrain.trainers import check_trainer, initial_model, make_trainer, plan_model
 from hftrain.traits import trainer_class, traits_of
@@ -40,6 +42,7 @@ class Scored:
     worst: list[dict[str, Any]]
     guessed: dict[str, str]
     """What the model made of each picture or clip."""
+    estimate: Estimate | None
 
 
 def score_with_base(saved: SavedModel) -> dict[str, Any]:
@@ -69,8 +72,7 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
             gc.collect()
             log.info("Scoring %s", saved.base_name)
             plan = _base_plan(saved.base, plan, args)
-            base = score(initial_model(plan, args, saved.base_weights), plan)
-    examples = sum(len(dataset) for dataset in data.eval.values())
+            base = score(initial_model(plan, args, saved.base_weights), plan, is_base=True)
     samples = metrics.samples(trained.replies, base.replies if base else None) if metrics else []
     if isinstance(data.encoder, MediaEncoder):
         samples = media_samples(
@@ -82,7 +84,7 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
         "base_model": saved.base_name,
         "data": {
             "sources": list(data.eval),
-            "examples": examples,
+            "examples": data.held_out_count,
             "answered": len(trained.replies),
             "trained_on": data.summary.get("eval_overlap") if config.data.train else None,
             "fingerprint": data.summary.get("eval_fingerprint", "")[:12],
@@ -90,6 +92,8 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
         "generation": metrics and {"max_new_tokens": metrics.max_new_tokens},
         "samples": samples,
         "worst": trained.worst,
+        "estimate": trained.estimate,
+        "base_estimate": base and base.estimate,
     }
 
 
@@ -103,7 +107,13 @@ def _base_plan(base: ModelConfig, plan: ModelPlan, args: Any) -> ModelPlan:
 
 
 def _score(
-    model: Any, plan: ModelPlan, config: Config, args: Any, data: PreparedData, metrics: ReplyMetrics | None
+    model: Any,
+    plan: ModelPlan,
+    config: Config,
+    args: Any,
+    data: PreparedData,
+    metrics: ReplyMetrics | None,
+    is_base: bool = False,
 ) -> Scored:
     if not config.model.target:  # A base model may lack tokens that the trained one was given.
         grow_embeddings(model, data.summary.get("max_token_id", 0) + 1)
@@ -111,6 +121,8 @@ def _score(
     transformers.set_seed(config.seed)
     trainer = make_trainer(config, model, plan, args, data)
     trainer.callback_handler.callbacks = []  # They report on a run, and there is none.
+    if is_base and config.data.train and isinstance(trainer, StepTrainer) and (head := trainer.start_head()):
+        log.info("Its new head starts from %s.", head)
     scores, replies = trainer.evaluate(), []
     if metrics and metrics.questions:
         with counting("Answering", len(metrics.questions)) as advance:
@@ -125,4 +137,4 @@ def _score(
         encoder = data.encoder or Encoder(config, data.tokenizer, 0)
         worst = worst_examples(trainer.example_losses, data, encoder, config.evaluation.samples, guessed)
     finite = {name: value if math.isfinite(value) else None for name, value in quality_scores(scores).items()}
-    return Scored(finite, replies, worst, guessed)
+    return Scored(finite, replies, worst, guessed, estimate_of(trainer, scores, metrics, replies, data.held_out_count))

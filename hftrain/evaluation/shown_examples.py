@@ -43,6 +43,15 @@ def worst_examples(
     ]
 
 
+def shown_row(example: Example, record: Record | None, encoder: Encoder, with_preview: bool) -> dict[str, Any]:
+    if isinstance(encoder, MediaEncoder):
+        shown = {"prompt": example["file"], "reference": encoder.describe(example)["label"]}
+        shown |= {"preview": encoder.preview(example)} if with_preview else {}
+    else:
+        shown = _of_text(example, encoder, record)
+    return {key: value for key, value in shown.items() if with_preview or key != "preview"} | {"place": _place(record)}
+
+
 def media_samples(
     datasets: dict[str, Any], encoder: MediaEncoder, count: int, guessed: Guesses, by_base: Guesses | None
 ) -> list[dict[str, Any]]:

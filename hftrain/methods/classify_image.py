@@ -99,8 +99,8 @@ class ImageTrainer(MediaTrainer):
         logits = model(pixel_values=batch.inputs["pixel_values"])["logits"].float()
         smoothing = self.args.label_smoothing_factor if model.training else 0.0
         losses = functional.cross_entropy(logits, batch.inputs["labels"], reduction="none", label_smoothing=smoothing)
+        self.note_losses(batch.indices, losses[: batch.size])
         if not model.training:
-            self.note_losses(batch.indices, losses[: batch.size])
             self.note_guesses(batch, [cast(ImageEncoder, self.encoder).labels[at] for at in logits.argmax(-1).tolist()])
         return losses[: batch.size].sum()
 

@@ -112,7 +112,10 @@ class ContraClmTrainer(StepTrainer, KeepsRunningSums):
 
     def summed_loss(self, model: nn.Module, batch: list[Item]) -> Tensor:
         if not (model.training and self.contrasts):
-            loss = self.forward.losses(model, pad_batch(batch or [FILLER])).sum()
+            padded = pad_batch(batch or [FILLER])
+            loss = (losses := self.forward.losses(model, padded)).sum()
+            if not model.training:
+                self.note_losses(padded.owners, losses)
             self.sums[0] += loss.detach() / self.targets if model.training else 0
             return loss
         losses, views, mask = self._run(model, batch)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hftrain.devices.transfer import to_device
+from hftrain.headline import Baseline, Headline
 from hftrain.kernels.choice import choose_layers
 from hftrain.kernels.layers import FastLayers
 from hftrain.packed.attention import RowInUse, current_row, tree_attention
@@ -51,6 +52,9 @@ class DpoTrainer(WithReference, trl.DPOTrainer):
     def prediction_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.forward.attention(), self.fast_layers.in_use():
             return super().prediction_step(*args, **kwargs)
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
+        return Headline("rewards/accuracies", True, held_out, is_share=True, baseline=Baseline("tossing a coin", 0.5))
 
 
 def _packing(module: Any, padded_forward: Callable[..., Any], kernel: str) -> Callable[..., Any]:

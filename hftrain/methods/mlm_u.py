@@ -161,4 +161,6 @@ class MlmTrainer(StepTrainer):
         losses = functional.cross_entropy(model(**inputs)["logits"][hidden].float(), labels[hidden], reduction="none")
         if self.scale_loss:
             losses = losses / hidden.sum(1, keepdim=True).expand_as(hidden)[hidden]
+        if batch.size and not model.training:
+            self.note_losses(np.asarray(batch.indices)[hidden.nonzero()[:, 0].cpu().numpy()], losses)
         return losses.sum()

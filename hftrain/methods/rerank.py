@@ -18,8 +18,9 @@ from hftrain.batching.trainer import MicroBatch
 from hftrain.console import log
 from hftrain.data.encoder import IDS
 from hftrain.errors import UserError
+from hftrain.headline import Baseline, Headline
 from hftrain.methods.search.passages import SearchRow
-from hftrain.methods.search.rankings import RELEVANT, ranking_scores
+from hftrain.methods.search.rankings import RELEVANT, chance_mrr, ranking_scores
 from hftrain.methods.search.search_encoder import SearchEncoder
 from hftrain.models.cross_encoder import SIGMOID
 from hftrain.models.source import resolve_model
@@ -141,14 +142,15 @@ class RerankTrainer(ExampleTrainer):
     def __init__(self, *, max_label: PositiveFloat = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self._has_warned = False
+        self._ranked: list[Tensor] = []
 
     def summed_loss(self, model: nn.Module, batch: MicroBatch) -> Tensor:
         inputs = dict(batch.inputs)
         labels, names = inputs.pop("labels"), inputs.pop("names")
         logits = model(**inputs)["logits"][:, 0].float()
         losses = functional.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none")[: batch.size]
+        self.note_losses(batch.indices, losses)
         if batch.size and not model.training:
-            self.note_losses(batch.indices, losses)
             self.outcomes += zip(zip(names, labels.tolist(), strict=True), logits.tolist(), strict=True)
         return losses.sum()
 
@@ -157,8 +159,9 @@ class RerankTrainer(ExampleTrainer):
         queries: dict[int, dict[int, tuple[float, float]]] = defaultdict(dict)
         for ((query, passage), label), score in zip(labels, guesses, strict=True):
             queries[query][passage] = max(queries[query].get(passage, (label, score)), (label, score))
-        tables = [torch.tensor(list(own.values())).T for own in queries.values() if len(own) > 1]
-        each = [ranking_scores(scores[None], gains[None]) for gains, scores in tables if gains.max() >= RELEVANT]
+        tables = [torch.tensor(list(own.values())).T for _, own in sorted(queries.items()) if len(own) > 1]
+        self._ranked = [table for table in tables if table[0].max() >= RELEVANT]
+        each = [ranking_scores(scores[None], gains[None]) for gains, scores in self._ranked]
         if len(each) < len(queries) and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -166,3 +169,10 @@ class RerankTrainer(ExampleTrainer):
                 *(len(queries) - len(each), len(queries)),
             )
         return {name: fmean(float(own[name]) for own in each) for name in ("mrr", "ndcg_at_10")} if each else {}
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
+        if not self._ranked:
+            return super().headline(scores, held_out)
+        ranks = [float(ranking_scores(own[None], gains[None])["mrr"]) for gains, own in self._ranked]
+        by_chance = fmean(chance_mrr(len(gains), int((gains >= RELEVANT).sum())) for gains, _ in self._ranked)
+        return Headline.of_mean("mrr", ranks, Baseline("a random order", by_chance))

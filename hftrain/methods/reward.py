@@ -10,6 +10,7 @@ from hftrain.config.schema import Config
 from hftrain.data.answers import PairEncoder, answered
 from hftrain.data.encoder import IDS
 from hftrain.errors import UserError
+from hftrain.headline import Baseline, Headline
 from hftrain.records import Example, Message, Record
 from hftrain.with_trl import TrlDefaults, TrlMethod, trl
 
@@ -71,3 +72,6 @@ class RewardTrainer(TrlMethod, trl.RewardTrainer):
         super().check_config(config)
         if config.args.get("train_sampling_strategy") == "group_by_length":
             raise UserError("method=reward cannot group pairs by length. Remove args.train_sampling_strategy.")
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
+        return Headline("accuracy", True, held_out, is_share=True, baseline=Baseline("tossing a coin", 0.5))

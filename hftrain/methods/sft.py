@@ -30,6 +30,7 @@ from hftrain.rows.unused import is_labelled_false
 from hftrain.traits import StartingPoint
 
 # The kind of model, the encoder and the Trainer.
+_TOKENS_OF_A_LABEL = 16
 _FOR_TEXT = ("causal_lm", "SftEncoder", "SftTrainer")
 _FOR_PICTURES = ("vision_language", "VisionEncoder", "VisionTrainer")
 
@@ -174,6 +175,15 @@ class SftEncoder(Encoder):
         if labels[limit - 1] != IGNORE and labels[limit] != IGNORE:
             self.counts["lost_stop_token"] += 1
         return [{"input_ids": ids[:limit], "labels": labels[:limit]}]
+
+    def claim(self, example: Example) -> tuple[Any, Any] | None:
+        """Only a short answer, such as a label. A long one can be put in many ways."""
+        labels = example["labels"]
+        if not 0 < len(labels) - labels.count(IGNORE) <= _TOKENS_OF_A_LABEL:
+            return None
+        start = next(at for at, label in enumerate(labels) if label != IGNORE)
+        pictures = self.example_identity(example).get("pictures")
+        return ([example["input_ids"][:start], pictures], labels[start:]) if start > 1 else None
 
 
 def teaches(labels: list[int]) -> bool:

@@ -16,11 +16,13 @@ from hftrain.reports.before_after import Scores, curve, evaluated_scores, logged
 from hftrain.reports.chart import line_chart
 from hftrain.reports.gallery import preview_tag
 from hftrain.reports.marked_text import colour_number, pieces
+from hftrain.reports.verdict import FinishedRun, Verdict, verdict_of
 from hftrain.rows.reasons import count_lines
 from hftrain.runs.evaluations import read_evaluations
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state
 from hftrain.runs.listing import rank_runs
 from hftrain.runs.quality import SAMPLES, quality_scores
+from hftrain.runs.review import Review
 from hftrain.runs.secrets import redact
 from hftrain.runs.stored import RunJson
 
@@ -37,6 +39,7 @@ _TRAINING_CURVES = {
 }
 _ONE_REWARD = re.compile(r"rewards/(.+)/mean")
 _MAIN_SETTINGS = ("model.name", "method.name", "peft.name", "train_batch_size", "args.learning_rate")
+_CHOSEN_SETTINGS = ("args.num_train_epochs", "args.warmup_steps")
 # Left out even where runs differ: hooks and trackers often hold private addresses.
 _UNSHOWN_SETTINGS = ("output_dir", "hooks.", "tracking.", "slurm.")
 
@@ -51,6 +54,10 @@ class RunView:
     rows: list[dict[str, Any]]
     evaluations: list[dict[str, Any]]
     sampled: list[dict[str, Any]] = field(default_factory=list)
+    verdict: Verdict | None = None
+    review: Review = field(default_factory=Review)
+    estimate: Any = None
+    """Of the final weights."""
 
     @property
     def evaluation(self) -> dict[str, Any]:
@@ -106,7 +113,11 @@ def _read(folder: Path, name: str) -> RunView:
     for before, row in pairwise(row for row in rows if "num_tokens" in row):  # TRL logs only the running total.
         if (seconds := row["elapsed"] - before["elapsed"]) > 0:
             row.setdefault("tokens_per_second", (row["num_tokens"] - before["num_tokens"]) / seconds)
-    return RunView(name, state, flatten(redact(read_config(folder))), rows, evaluations, _sampled(folder))
+    view = RunView(name, state, flatten(redact(read_config(folder))), rows, evaluations, _sampled(folder))
+    if state.get("final_checkpoint"):
+        run = FinishedRun(Path(os.path.relpath(folder)) if folder.is_relative_to(Path.cwd()) else folder)
+        view.verdict, view.review, view.estimate = verdict_of(run), run.review, run.standing and run.standing.after
+    return view
 
 
 def _sampled(folder: Path) -> list[dict[str, Any]]:
@@ -124,7 +135,7 @@ def _settings(runs: list[RunView]) -> list[str]:
     """The main keys, and those in which the runs differ."""
     keys = {key: None for run in runs for key in run.settings if not key.startswith(_UNSHOWN_SETTINGS)}
     differing = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
-    return list(dict.fromkeys([*_MAIN_SETTINGS, *differing]))
+    return list(dict.fromkeys([*_MAIN_SETTINGS, *(key for key in _CHOSEN_SETTINGS if key in keys), *differing]))
 
 
 def _charts(runs: list[RunView]) -> list[str]:

@@ -13,6 +13,7 @@ from hftrain.batching.class_means import start_from_class_means
 from hftrain.batching.per_example import ExampleTrainer
 from hftrain.data.encoder import IDS, Encoder
 from hftrain.errors import UserError, did_you_mean
+from hftrain.headline import Headline, commonest
 from hftrain.methods.classify.class_names import class_key, class_names, in_order, spelling_matters
 from hftrain.models.head_labels import head_settings, labels_in, labels_of
 from hftrain.records import BadRow, Example, Record
@@ -78,6 +79,10 @@ class ClassifyEncoder(Encoder):
     def settings(self) -> Any:
         return self.labels
 
+    def count_classes(self, examples: Any) -> dict[str, int]:
+        counts = Counter(examples["label"][:])
+        return {name: counts[index] for index, name in enumerate(self.labels)}
+
     def encode(self, record: Record) -> list[Example]:
         texts = _texts(record)
         if not self._key(record.label or "") or len(texts) not in (1, 2):
@@ -134,6 +139,15 @@ class ClassifyTrainer(ExampleTrainer):
 
     def measures(self, labels: list[int], guesses: list[int]) -> dict[str, float]:
         return classification_scores(list(zip(labels, guesses, strict=True)))
+
+    def constant_guess(self, labels: list[int]) -> tuple[str, int]:
+        return commonest(labels, "label")
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
+        headline, names = super().headline(scores, held_out), getattr(self.task_encoder, "labels", None)
+        if headline and headline.is_share and names:
+            headline.classes = [(names[label], names[guess]) for label, guess in self.scored]
+        return headline
 
 
 def classification_scores(outcomes: Sequence[tuple[Any, Any]]) -> dict[str, float]:

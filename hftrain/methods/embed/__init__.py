@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hftrain.batching.loader import StepLoader
 from hftrain.console import log
+from hftrain.headline import Baseline, Headline
 from hftrain.methods.embed.comparisons import Comparisons
 from hftrain.methods.embed.embed_rows import EmbedEncoder
 from hftrain.methods.embed.label_pairs import LabelPairsPlan
@@ -43,6 +44,8 @@ class EmbedTrainer(VectorTrainer):
         self.scale, self.dims = 1 / temperature, sorted(set(matryoshka_dims or []), reverse=True)
         self._has_checked_a_step = False
         self._measured: dict[str, list[float]] = defaultdict(list)
+        self._by_chance: list[float] = []
+        self._headline: Headline | None = None
 
     def get_train_dataloader(self) -> Any:
         loader = super().get_train_dataloader()
@@ -73,12 +76,20 @@ class EmbedTrainer(VectorTrainer):
     def eval_scores(self) -> dict[str, float]:
         """Each source has a corpus of its own. A measure is the mean over the queries, or pairs, of them all."""
         measured, self._measured = self._measured, defaultdict(list)
+        by_chance, self._by_chance = self._by_chance, []
+        baseline = Baseline("a random order", float(np.mean(by_chance))) if by_chance else None
+        self._headline = baseline and Headline.of_mean("mrr", measured["mrr"], baseline)
         return {name: float(np.mean(values)) for name, values in measured.items()}
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
+        return self._headline or super().headline(scores, held_out)
 
     def _loss_and_gradient(self, comparisons: Comparisons, table: Tensor) -> tuple[Tensor, Tensor]:
         total, table.grad = table.new_zeros(()), torch.zeros_like(table.requires_grad_())
         with torch.autocast(table.device.type, enabled=False):
-            for _, losses in comparisons.losses(table, self.scale, self.dims):
+            for indices, losses in comparisons.losses(table, self.scale, self.dims):
+                if self.args.process_index == 0:  # Every rank has them all.
+                    self.note_losses(indices, losses)
                 losses.sum().backward()
                 total += losses.detach().sum()
         return total, table.grad
@@ -93,6 +104,7 @@ class EmbedTrainer(VectorTrainer):
             each[indices] += losses.cpu().numpy()
         self.example_losses[name] = [(loss, 1) for loss in each.tolist()]
         self._measure(comparisons, table, "")
+        self._by_chance += comparisons.queries.mrr_by_chance() + comparisons.labelled.mrr_by_chance()
         for width in (width for width in self.dims if width < table.shape[1]):
             self._measure(comparisons, table[:, :width], f"_dim_{width}")
         return float(each.sum()), len(dataset)
@@ -109,4 +121,5 @@ class EmbedTrainer(VectorTrainer):
 
     def _discard_evaluation(self) -> bool:
         self._measured.clear()
+        self._by_chance.clear()
         return True

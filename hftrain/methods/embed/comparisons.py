@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hftrain.devices.transfer import to_device
-from hftrain.methods.search.rankings import ranking_scores
+from hftrain.methods.search.rankings import chance_mrr, ranking_scores
 from hftrain.records import Example
 
 SCORES_AT_ONCE = 2**22
@@ -59,9 +59,15 @@ class Search:
 
     def rankings(self, vectors: Tensor) -> Iterator[dict[str, Tensor]]:
         """The measures of each distinct anchor that has a match."""
-        distinct = {(anchor.text, anchor.group): anchor for anchor in self.anchors if self.count_matches(anchor)}
-        for _, cosines, is_match, is_negative in self._chunks(vectors, list(distinct.values())):
+        for _, cosines, is_match, is_negative in self._chunks(vectors, self._distinct()):
             yield ranking_scores(cosines.masked_fill(~(is_match | is_negative), -torch.inf), is_match)
+
+    def mrr_by_chance(self) -> list[float]:
+        counts = ((self.count_matches(anchor), self.count_negatives(anchor)) for anchor in self._distinct())
+        return [chance_mrr(matches + negatives, matches) for matches, negatives in counts]
+
+    def _distinct(self) -> list[Anchor]:
+        return list({(each.text, each.group): each for each in self.anchors if self.count_matches(each)}.values())
 
     def _chunks(self, vectors: Tensor, anchors: list[Anchor]) -> Iterator[tuple[list[Anchor], Tensor, Tensor, Tensor]]:
         if not anchors:

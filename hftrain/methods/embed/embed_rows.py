@@ -121,6 +121,10 @@ class EmbedEncoder(SearchEncoder):
     def sequences(self, example: Example) -> list[Tokens]:
         return [(ids, [IGNORE] * len(ids)) for ids in example.get("texts") or [example["input_ids"]]]
 
+    def claim(self, example: Example) -> tuple[Any, Any] | None:
+        """A query may have other positives in another row."""
+        return None if example["positives"] else (example["texts"], [example["label"], example["score"]])
+
     def describe(self, example: Example) -> dict[str, Any]:
         positives, label = example["positives"], example["label"]
         if positives:

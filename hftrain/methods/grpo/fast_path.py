@@ -21,6 +21,7 @@ from hftrain.devices.engine import engine_name, is_sharded
 from hftrain.devices.patches import keep_freed_memory
 from hftrain.generation.choosing import Cuts
 from hftrain.generation.sampling import generate, without_dropout
+from hftrain.headline import Headline
 from hftrain.kernels.choice import choose_layers
 from hftrain.kernels.layers import FastLayers
 from hftrain.packed.lengths import rope_boundary
@@ -204,6 +205,11 @@ class FastGrpo(TrlMethod, trl.GRPOTrainer):
             alone = dict.fromkeys(("gather", "reduce"), lambda tensor, **_: tensor)
             trainer.accelerator = SimpleNamespace(num_processes=self.accelerator.num_processes, **alone)
         return trainer._compute_loss(self.model, batch.inputs)
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
+        """A prompt's completions are alike, so each prompt counts once."""
+        spread = scores.get("eval_reward_std")
+        return Headline("reward", True, held_out, standard_error=spread and spread / held_out**0.5)
 
 
 def _examples(ids: Tensor, mask: Tensor, completion_length: int) -> list[Example]:

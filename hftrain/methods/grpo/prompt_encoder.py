@@ -85,3 +85,6 @@ class PromptEncoder(AnswerEncoder):
         if self.apply_overflow(len(ids), prompt=len(ids)) == "drop":
             return []
         return [{"input_ids": ids, "reference": reference, "columns": json.dumps(record.columns, default=str), **more}]
+
+    def claim(self, example: Example) -> tuple[Any, Any] | None:
+        return (example["input_ids"], example["reference"]) if example["reference"] else None

@@ -1,5 +1,6 @@
 """Any number of labels for a text or a pair, with any encoder or decoder."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -101,6 +102,17 @@ class MultilabelEncoder(Encoder):
         given = scores >= self.threshold
         return {"prediction": [self.ids.names[at] for at in order[given].tolist()], "score": scores[given].tolist()}
 
+    def count_classes(self, examples: Any) -> dict[str, int]:
+        counts = Counter(index for labels in examples["label"][:] for index in labels)
+        return {name: counts[index] for index, name in enumerate(self.ids.names)}
+
+    @property
+    def least_suspect_loss(self) -> float:
+        return 3 / len(self.ids.names)  # The loss is a mean over the labels.
+
+    def claim(self, example: Example) -> tuple[Any, Any]:
+        return example["input_ids"], sorted(example["label"])
+
     def describe(self, example: Example) -> dict[str, Any]:
         return super().describe(example) | {"label": [self.ids.names[index] for index in example["label"]]}
 
@@ -145,6 +157,9 @@ class MultilabelTrainer(ExampleTrainer):
         scores = f1_scores(np.array(labels, bool), np.array(guesses, bool))
         # The report and the card show the last evaluation, and must not pass it off as the saved threshold's.
         return scores | ({"threshold": self.threshold} if self._has_other_threshold else {})
+
+    def constant_guess(self, labels: list[list[float]]) -> tuple[str, list[bool]]:
+        return "always giving every label", [True] * len(labels[0])
 
 
 def f1_scores(true: np.ndarray, guessed: np.ndarray) -> dict[str, float]:

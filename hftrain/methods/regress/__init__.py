@@ -151,6 +151,9 @@ class RegressTrainer(ExampleTrainer):
         names = self.names if len(self.names) == guessed.shape[1] else []
         return regression_scores(np.reshape(labels, guessed.shape), guessed, names)
 
+    def constant_guess(self, labels: list[Any]) -> tuple[str, list[float]]:
+        return "always giving the mean", np.reshape(labels, (len(labels), -1)).mean(0).tolist()
+
 
 def _in_float32(layer: nn.Linear, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
     """Under mixed precision, an export's scores around 2,000 would come in steps of 8."""

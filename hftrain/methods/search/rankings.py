@@ -1,5 +1,7 @@
 """How well scores put each query's relevant passages first."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -25,3 +27,13 @@ def ranking_scores(scores: Tensor, gains: Tensor) -> dict[str, Tensor]:
     # A model whose scores are NaN has no rank above its relevant passage, and must not look perfect.
     ranks = ranks.masked_fill(scores.isnan().any(1), torch.nan)
     return {"recall_at_1": (1 / ranks).floor(), "mrr": 1 / ranks, f"ndcg_at_{_DEPTH}": ndcg + 0 * ranks}
+
+
+@cache
+def chance_mrr(passages: int, relevant: int) -> float:
+    """The mean reciprocal rank of the first relevant passage, over all orders."""
+    total, none_so_far = 0.0, 1.0
+    for rank in range(1, passages - relevant + 2):
+        here = relevant / (passages - rank + 1)
+        total, none_so_far = total + none_so_far * here / rank, none_so_far * (1 - here)
+    return total

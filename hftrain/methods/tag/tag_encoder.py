@@ -1,6 +1,7 @@
 """A tagged text as examples, one for each window; and a model's tags as spans of the user's text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable
 from textwrap import shorten
 from typing import Any
@@ -206,6 +207,9 @@ class TagEncoder(Encoder):
         ids = example["input_ids"]
         tags = example.get("label") or [IGNORE] * len(ids)
         return [(ids, [IGNORE if tag == IGNORE else token for token, tag in zip(ids, tags, strict=True)])]
+
+    def count_classes(self, examples: Any) -> dict[str, int]:
+        return dict(Counter(entity["label"] for entities in examples["entities"][:] for entity in entities or ()))
 
     def describe(self, example: Example) -> dict[str, Any]:
         """Its entities are what its tags say, which is what the model learns."""

@@ -11,6 +11,7 @@ from hftrain.batching.per_example import ExampleTrainer
 from hftrain.batching.trainer import MicroBatch
 from hftrain.config.schema import Config
 from hftrain.errors import UserError
+from hftrain.headline import Baseline, Headline
 from hftrain.methods.tag.schemes import Entity
 from hftrain.methods.tag.tag_encoder import TagEncoder
 from hftrain.records import IGNORE, Example
@@ -53,9 +54,18 @@ class TagTrainer(ExampleTrainer):
         return outputs["logits"].argmax(-1)
 
     def measures(self, labels: list[Example], guesses: list[list[int]]) -> dict[str, float]:
+        return entity_scores(self._entities(zip(labels, guesses, strict=True)))
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
+        texts, baseline = self._entities(self.scored), Baseline("marking nothing", 0.0)
+        return Headline(
+            "f1", True, len(texts), lambda kept: entity_scores(texts[at] for at in kept)["f1"], baseline=baseline
+        )
+
+    def _entities(self, outcomes: Iterable[tuple[Example, list[int]]]) -> list[tuple[list[Entity], list[Entity]]]:
         """The windows of a text come from any pass and rank. A text that is there twice is scored twice."""
         texts: dict[int, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
-        for example, tags in zip(labels, guesses, strict=True):
+        for example, tags in outcomes:
             texts[example["document"]][example["window"]].append((example, tags))
         pairs = []
         for windows in texts.values():
@@ -63,7 +73,7 @@ class TagTrainer(ExampleTrainer):
                 examples, predicted = zip(*copy, strict=True)
                 true = [Entity(**entity) for entity in examples[0]["entities"]]
                 pairs.append((true, self.task_encoder.entities(examples, predicted)))
-        return entity_scores(pairs)
+        return pairs
 
 
 def entity_scores(texts: Iterable[tuple[list[Entity], list[Entity]]]) -> dict[str, float]:

@@ -68,8 +68,8 @@ class SpeechTrainer(MediaTrainer):
             losses, ids = self._whisper(model, inputs, labels, family)
         else:
             losses, ids = self._ctc(model, inputs, labels)
+        self.note_losses(batch.indices, losses[: batch.size])
         if ids is not None:
-            self.note_losses(batch.indices, losses[: batch.size])
             self.note_guesses(batch, [family.decode(each) for each in ids.tolist()])
         return losses[: batch.size].sum()
 

@@ -1,0 +1,99 @@
+"""Each training example's mean loss over the run. Training computes it anyway, and a wrong label keeps a high one."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor
+from transformers import TrainerCallback
+
+from hftrain.batching.loader import StepLoader
+from hftrain.batching.plan import StepPlan
+from hftrain.records import Example
+
+FILE = "row_losses.npz"
+_UNTRAINED_SHARE = 0.1  # Until then every loss is high.
+_STEPS_BETWEEN_READS = 64  # Reading a loss waits for the device.
+
+
+class RowLosses(TrainerCallback):
+    fingerprint = ""
+    """Of the training examples. Without it nothing is kept."""
+
+    def __init__(self, count: Callable[[Sequence[Example]], int]) -> None:
+        self._count = count
+        self._plan: StepPlan | None = None
+        self._order: tuple[int, np.ndarray] = (-1, np.zeros(0, int))
+        self._noted: list[tuple[np.ndarray, Tensor]] = []
+        self._unread: list[tuple[np.ndarray, np.ndarray, np.ndarray, Tensor]] = []
+        self._sums = np.zeros((3, 0), np.float32)
+
+    def note(self, indices: Sequence[int] | np.ndarray, losses: Tensor) -> None:
+        """Terms of this step's loss, each with its example's position in the step."""
+        if self._plan and len(indices):
+            self._noted.append((np.asarray(indices, int), losses.detach().float().flatten()))
+
+    def forget_step(self) -> None:
+        self._noted = []
+
+    def end_step(self, examples: Sequence[Example], step: int, max_steps: int) -> None:
+        noted, self._noted = self._noted, []
+        if not (self._plan and noted) or step < int(_UNTRAINED_SHARE * max_steps):
+            return
+        if self._order[0] != self._plan.epoch:
+            self._order = (self._plan.epoch, self._plan.order())
+        rows = self._order[1][step % len(self._plan) * self._plan.batch_size :][: len(examples)]
+        owners, losses = zip(*noted, strict=True)
+        counts = np.array([self._count([example]) for example in examples])
+        self._unread.append((rows, counts, np.concatenate(owners), torch.cat(losses)))
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **kwargs: Any) -> None:
+        if not (self.fingerprint and isinstance(train_dataloader, StepLoader)):
+            return
+        self._plan = train_dataloader.plan
+        saved = args.resume_from_checkpoint and read_sums(Path(args.resume_from_checkpoint), self.fingerprint)
+        self._sums = saved if isinstance(saved, np.ndarray) else np.zeros((3, len(self._plan.dataset)), np.float32)
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._plan and state.global_step % _STEPS_BETWEEN_READS == 0:
+            self._read()
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._plan:
+            self._read()
+        if args.should_save and self._sums.any():
+            path = Path(args.output_dir, f"checkpoint-{state.global_step}", FILE)
+            np.savez(path, sums=self._sums, fingerprint=self.fingerprint)
+
+    def _read(self) -> None:
+        """Every rank calls it at the same steps."""
+        own = []
+        for rows, counts, owners, losses in self._unread:
+            summed, here = np.bincount(owners, losses.cpu().numpy(), len(rows)), np.unique(owners)
+            own.append((rows[here], np.stack([summed[here], counts[here], np.ones(len(here))])))
+        self._unread = []
+        for rows, sums in gather_object(own):
+            np.add.at(self._sums, (slice(None), rows), sums.astype(np.float32))
+
+
+def read_sums(checkpoint: Path, fingerprint: str) -> np.ndarray | None:
+    """For each example: its summed loss, what that is divided by, and how often it was seen."""
+    if not (checkpoint / FILE).is_file():
+        return None
+    with np.load(checkpoint / FILE) as saved:
+        return saved["sums"] if saved["fingerprint"] == fingerprint else None
+
+
+def suspects(sums: np.ndarray, least_loss: float) -> tuple[np.ndarray, np.ndarray]:
+    """The examples whose loss stayed far above the others', worst first, and the mean loss of each."""
+    seen = np.flatnonzero((sums[1] > 0) & np.isfinite(sums[0]))
+    loss, count, times = sums[:, seen].astype(float)
+    means = loss / count
+    if not len(seen):
+        return seen, means
+    odd = np.flatnonzero((means > means.mean() + 2.5 * means.std()) & (loss / times > least_loss))
+    odd = odd[np.argsort(-means[odd], kind="stable")]
+    return seen[odd], means[odd]

@@ -1,0 +1,72 @@
+"""Sum up each evaluation in one measure, with what its confidence interval needs."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import TrainerCallback
+
+from hftrain.evaluation.reply_metrics import ReplyMetrics
+from hftrain.generation.sampling import Reply
+from hftrain.headline import Headline
+from hftrain.runs.review import PARTS, Estimate, add_estimate
+from hftrain.traits import Traits
+
+_MOST_CONFUSED = 10
+
+
+def estimate_of(
+    trainer: Any, scores: dict[str, Any], metrics: ReplyMetrics | None, replies: Sequence[Reply], held_out: int
+) -> Estimate | None:
+    """Of the evaluation that the Trainer has just made. It needs no other rank."""
+    headline = metrics.headline(replies) if metrics and replies else None
+    headline = headline or (trainer.headline(scores, held_out) if isinstance(trainer, Traits) else None)
+    headline = headline or Headline("loss", False, held_out)
+    value = scores.get(f"eval_{headline.metric}")
+    if value is None or not math.isfinite(value):
+        return None
+    estimate = Estimate(
+        metric=headline.metric,
+        greater_is_better=headline.greater_is_better,
+        value=float(value),
+        count=headline.count,
+        is_share=headline.is_share,
+        without_part=_without_each_part(headline),
+        standard_error=headline.standard_error,
+        baseline=headline.baseline._asdict() if headline.baseline else None,
+    )
+    if headline.classes:
+        totals = Counter(true for true, _ in headline.classes)
+        mistakes = Counter(pair for pair in sorted(headline.classes) if pair[0] != pair[1])
+        wrong = Counter(true for true, _ in mistakes.elements())
+        estimate["classes"] = {name: [total, total - wrong[name]] for name, total in sorted(totals.items())}
+        estimate["confused"] = [[*pair, count] for pair, count in mistakes.most_common(_MOST_CONFUSED)]
+    if metrics and replies:
+        estimate["unfinished"] = metrics.unfinished(replies)
+    return estimate
+
+
+def _without_each_part(headline: Headline) -> list[float]:
+    """A jackknife. It suits any measure, and two evaluations' values differ by part as their examples do."""
+    if not headline.score or headline.count < PARTS:
+        return []
+    values = [
+        float(headline.score([at for at in range(headline.count) if at % PARTS != part])) for part in range(PARTS)
+    ]
+    return values if all(map(math.isfinite, values)) else []
+
+
+class KeepEstimates(TrainerCallback):
+    """Add it after the callback that scores the replies."""
+
+    def __init__(self, trainer: Any, metrics: ReplyMetrics | None, held_out: int) -> None:
+        self.trainer, self.metrics, self.held_out = trainer, metrics, held_out
+
+    def on_evaluate(self, args: Any, state: Any, control: Any, metrics: dict[str, float], **kwargs: Any) -> None:
+        replies = self.metrics.latest if self.metrics else []
+        if state.is_world_process_zero and (
+            estimate := estimate_of(self.trainer, metrics, self.metrics, replies, self.held_out)
+        ):
+            add_estimate(Path(args.output_dir), estimate | {"step": state.global_step})

@@ -1,0 +1,61 @@
+"""95% confidence intervals of a held-out score, and of the difference between two."""
+
+import math
+from statistics import pvariance
+from typing import NamedTuple
+
+from hftrain.runs.review import PARTS, Estimate
+
+_NORMAL, _STUDENT = 1.96, 2.093  # The second has PARTS - 1 degrees of freedom.
+
+
+class Interval(NamedTuple):
+    low: float
+    high: float
+
+    @property
+    def sign(self) -> int:
+        """0 if it holds zero."""
+        return (self.low > 0) - (self.high < 0)
+
+
+def interval_of(estimate: Estimate) -> Interval | None:
+    value, count = estimate["value"], estimate["count"]
+    if count < PARTS:
+        return None
+    if estimate["is_share"]:  # Wilson's, which has a width at 0 and 1 too.
+        pull = _NORMAL**2 / count
+        half = math.sqrt(pull * value * (1 - value) + pull**2 / 4)
+        return Interval(*((value + pull / 2 + sign * half) / (1 + pull) for sign in (-1, 1)))
+    if estimate["without_part"]:
+        return _around(value, _jackknife(estimate["without_part"]))
+    error = estimate["standard_error"]
+    return None if error is None else _around(value, _NORMAL * error)
+
+
+def gain(after: Estimate, before: Estimate) -> Interval | None:
+    """Positive where `after` is better. Both are of the same examples, so what makes one hard cancels out."""
+    sign, own, other = _sign(after), interval_of(after), interval_of(before)
+    difference = sign * (after["value"] - before["value"])
+    if after["without_part"] and before["without_part"]:
+        by_part = [one - another for one, another in zip(after["without_part"], before["without_part"], strict=True)]
+        return _around(difference, _jackknife(by_part) + 1e-6 * abs(before["value"]))  # Rounding is no gain.
+    return own and other and _around(difference, math.hypot(own.high - own.low, other.high - other.low) / 2)
+
+
+def gain_over(estimate: Estimate, value: float) -> Interval | None:
+    """The same beside a fixed value."""
+    own = interval_of(estimate)
+    return own and Interval(*sorted(_sign(estimate) * (end - value) for end in own))
+
+
+def _sign(estimate: Estimate) -> int:
+    return 1 if estimate["greater_is_better"] else -1
+
+
+def _jackknife(without_part: list[float]) -> float:
+    return _STUDENT * math.sqrt((PARTS - 1) * pvariance(without_part))
+
+
+def _around(value: float, half: float) -> Interval:
+    return Interval(value - half, value + half)
