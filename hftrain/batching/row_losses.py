@@ -76,7 +76,7 @@ class RowLosses(TrainerCallback):
             own.append((rows[here], np.stack([summed[here], counts[here], np.ones(len(here))])))
         self._unread = []
         for rows, sums in gather_object(own):
-            np.add.at(self._sums, (slice(None), rows), sums.astype(np.float32))
+            np.add.at(self._sums.T, rows, sums.T.astype(np.float32))
 
 
 def read_sums(checkpoint: Path, fingerprint: str) -> np.ndarray | None:

@@ -12,7 +12,7 @@ MOST_GROUPS, _MOST_ANSWERS = 200, 4
 
 class Position(NamedTuple):
     part: int
-    index: int
+    example: int
 
 
 def find_contradictions(parts: Sequence[Encoded]) -> tuple[int, list[list[Position]]]:

@@ -167,9 +167,9 @@ def _behind(part: Encoded, indices: Sequence[int]) -> dict[int, Record]:
 
 def _rows(parts: list[Encoded], positions: Sequence[Position]) -> list[Row]:
     """Each source is read once."""
-    wanted = {part: [at.index for at in positions if at.part == part] for part in {at.part for at in positions}}
+    wanted = {part: [at.example for at in positions if at.part == part] for part in {at.part for at in positions}}
     records = {number: _behind(parts[number], indices) for number, indices in wanted.items()}
-    return [(parts[at.part].examples[at.index], records[at.part].get(at.index)) for at in positions]
+    return [(parts[at.part].examples[at.example], records[at.part].get(at.example)) for at in positions]
 
 
 def _in_groups(parts: list[Encoded], groups: list[list[Position]]) -> list[list[Row]]:
