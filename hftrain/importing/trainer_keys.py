@@ -121,6 +121,8 @@ def carry_the_rest(books: Conversion) -> None:
         books.not_needed(unused, "there is no held-out data")
         for key in ("args.eval_strategy", "args.eval_steps", "evaluation.patience"):
             books.settings.pop(key, None)
+    elif "load_best_model_at_end" not in books.left:
+        books.default("args.load_best_model_at_end", False)
     if "report_to" in books.left and names(books.left["report_to"]) == ["none"]:
         books.not_needed("report_to", "it is turned off")
     arguments = method_file(books.settings["method"])["method"].get("arguments", MethodConfig().arguments)

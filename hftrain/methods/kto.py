@@ -9,6 +9,7 @@ from hftrain.chat.tokens import Tokens
 from hftrain.console import log
 from hftrain.data.answers import AnswerEncoder, answered
 from hftrain.data.encoder import IDS
+from hftrain.headline import Headline
 from hftrain.records import BadRow, Example, Record
 from hftrain.rows.cells import yes_or_no
 from hftrain.with_trl import TrlDefaults, WithReference, trl
@@ -77,3 +78,8 @@ def _warn_if_unbalanced(labels: list[bool], args: Any) -> None:
             "the two kinds weigh about the same.",
             *(good, bad),
         )
+
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
+        """TRL keeps no single losses. Each is between 0 and its weight, which bounds their variance."""
+        loss, most = scores.get("eval_loss", 0.0), max(self.args.desirable_weight, self.args.undesirable_weight)
+        return Headline("loss", False, held_out, standard_error=(max(loss * (most - loss), 0) / held_out) ** 0.5)

@@ -72,6 +72,10 @@ class FinishedRun:
         return (self.standing.after.get("unfinished") if self.standing else None) or self.review.get("unfinished")
 
     @property
+    def is_flattered(self) -> bool:
+        return bool(self.standing and (self.trained_on or 0) >= 0.5 * self.standing.after["count"])
+
+    @property
     def loss_has_fallen(self) -> bool | None:
         """None where the training loss says nothing, as GRPO's does not."""
         if len(self.losses) < 2 or curve(self.rows, "reward"):
@@ -101,7 +105,8 @@ def verdict_of(run: FinishedRun) -> Verdict:
     standing, course = run.standing, _course(run)
     lines = standing.lines() if standing else ["No rows were held out, so nothing shows whether the model is better."]
     if standing and run.trained_on:
-        lines.append(f"{counted(run.trained_on, 'held-out example')} also trained, which flatters the score.")
+        some = "1 held-out example was" if run.trained_on == 1 else f"{run.trained_on:,} held-out examples were"
+        lines.append(f"{some} also trained on, which flatters the score.")
     lines += filter(None, [_course_line(run, course), *_reply_lines(run), *_data_lines(run)])
     return Verdict(course, lines, *_next_step(run, course))
 
@@ -111,6 +116,8 @@ def _course(run: FinishedRun) -> Course:
     over_before, over_baseline = (standing.over_before, standing.over_baseline) if standing else (None, None)
     if not standing or not (over_before or over_baseline):
         return "learnt nothing" if run.loss_has_fallen is False and run.last_step > 1 else "unknown"
+    if run.is_flattered:
+        return "unknown"
     trained = [each for step, each in run.estimates.items() if step]
     sign = 1 if standing.after["greater_is_better"] else -1
     best = max(trained, key=lambda each: sign * each["value"], default=None)
@@ -151,6 +158,8 @@ def _course_line(run: FinishedRun, course: Course) -> str:
         best, last = _best_step(run), run.estimates[max(run.estimates)]["value"]
         kept = "That step's model is the result." if run.final_step == best else "The result is not that step's model."
         return f"It overfitted: the score was best at step {best:,}, and ended at {run.standing.shown(last)}. {kept}"
+    if course == "learnt nothing" and run.standing and (lead := run.standing.over_baseline) and lead.sign > 0:
+        return "Training added nothing to what the model could do at its start."
     if course == "learnt nothing" and run.loss_has_fallen:
         return "It learnt nothing that holds for other rows, although its training loss fell."
     return {
@@ -173,7 +182,9 @@ def _reply_lines(run: FinishedRun) -> list[str]:
     if (cut := run.unfinished) and cut["count"]:
         some = f"{cut['count']:,} of {cut['of']:,} replies"
         if cut["limit"] <= cut["longest_reference"]:
-            lines.append(f"{some} were cut off at {cut['limit']:,} tokens, which is less than some answers need.")
+            lines.append(
+                f"{some} were cut off at {counted(cut['limit'], 'token')}, which is less than some answers need."
+            )
         else:
             lines.append(f"{some} never stopped: they ran on to {cut['limit']:,} tokens.")
     elif cut:
@@ -181,7 +192,7 @@ def _reply_lines(run: FinishedRun) -> list[str]:
     if (share := _cut_completions(run)) >= 0.1:
         lines.append(f"{share:.0%} of the completions in the second half of training were cut off.")
     if truncated := run.data.get("counts", {}).get("truncated"):
-        lines.append(f"{counted(truncated, 'row')} lost their ends to data.max_length={run.data['max_length']}.")
+        lines.append(f"Rows cut short by data.max_length={run.data['max_length']}: {truncated:,}.")
     return lines
 
 
@@ -240,7 +251,7 @@ def _mend_training(run: FinishedRun, course: Course) -> tuple[str, str] | None:
 
 def _mend_held_out(run: FinishedRun) -> tuple[str, str] | None:
     standing, examples = run.standing, run.data.get("examples", 0)
-    if standing and not standing.has_too_few and (run.trained_on or 0) < 0.5 * standing.after["count"]:
+    if standing and not (standing.has_too_few or run.is_flattered):
         return None
     is_splittable = run.settings.get("data.train") or any(key.startswith("data.train.") for key in run.settings)
     if is_splittable and not run.data.get("streaming") and examples >= 100:

@@ -63,7 +63,7 @@ def read_estimates(folder: Path, rows: list[dict[str, Any]]) -> dict[int, Estima
     logged = {(row["step"], name, value) for row in rows for name, value in row.items() if isinstance(value, float)}
     found = {}
     for line in (folder / ESTIMATES).read_bytes().splitlines() if (folder / ESTIMATES).is_file() else ():
-        with contextlib.suppress(ValueError, KeyError, TypeError):
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError):
             each = json.loads(line)
             is_whole = each.keys() >= Estimate.__required_keys__
             if is_whole and (each["step"], f"eval_{each['metric']}", each["value"]) in logged:
