@@ -25,6 +25,7 @@ _EXAMPLES, _OF_EACH_CLASS, _SEARCHED = 1024, 10, 20_000
 _TOKENS_A_PASS = 1024
 _SHRINKAGE = 0.3
 _DROPOUT_NOISE = 0.1  # Most heads drop a tenth of their inputs in training, which large weights would magnify.
+_DOUBT = 0.01  # Classes that are apart already would otherwise leave no gradient.
 _SCALES = [2 ** (-power / 2) for power in range(15)]
 
 
@@ -99,7 +100,8 @@ def discriminant(features: Tensor, labels: Tensor, priors: Tensor) -> tuple[Tens
     if is_tried.any():
         weight, bias = _fit(features[~is_tried], labels[~is_tried], len(priors))
         logits = features[is_tried] @ weight.T + bias
-        scale = min(_SCALES, key=lambda scale: functional.cross_entropy(scale * logits, labels[is_tried]).item())
+        losses = [functional.cross_entropy(each * logits, labels[is_tried], label_smoothing=_DOUBT) for each in _SCALES]
+        scale = _SCALES[int(torch.stack(losses).argmin())]
     weight, bias = _fit(features, labels, len(priors))
     bias = scale * bias + priors.log()
     return scale * weight, bias - bias.mean()

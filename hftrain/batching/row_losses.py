@@ -46,9 +46,10 @@ class RowLosses(TrainerCallback):
         if self._order[0] != self._plan.epoch:
             self._order = (self._plan.epoch, self._plan.order())
         rows = self._order[1][step % len(self._plan) * self._plan.batch_size :][: len(examples)]
-        owners, losses = zip(*noted, strict=True)
-        counts = np.array([self._count([example]) for example in examples])
-        self._unread.append((rows, counts, np.concatenate(owners), torch.cat(losses)))
+        owners, losses = np.concatenate([each for each, _ in noted]), torch.cat([each for _, each in noted])
+        # A Trainer that adds examples of its own to the step has no loss for each row.
+        if len(owners) == len(losses) and owners.max() < len(rows) == len(examples):
+            self._unread.append((rows, np.array([self._count([example]) for example in examples]), owners, losses))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **kwargs: Any) -> None:
         if not (self.fingerprint and isinstance(train_dataloader, StepLoader)):

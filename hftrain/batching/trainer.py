@@ -68,7 +68,7 @@ class StepTrainer(Traits, Trainer):
         self.example_losses: dict[str, list[tuple[float, int]]] = {}
         """By source, each held-out example's summed loss and count, if the last evaluation's were noted."""
         self._noted: np.ndarray | None = None
-        self._evaluated = 0
+        self._notes_losses, self._evaluated = False, 0
         self.row_losses = RowLosses(self.count)
         self.add_callback(_PrepareOnTrainBegin(self))
         self.add_callback(self.row_losses)
@@ -204,6 +204,7 @@ class StepTrainer(Traits, Trainer):
     def note_losses(self, indices: Sequence[int] | np.ndarray, losses: Tensor) -> None:
         """For `summed_loss` to say which example each of its terms is from, so that the worst can be shown."""
         if self._noted is not None:
+            self._notes_losses = True
             np.add.at(self._noted, np.asarray(indices, int), losses.float().cpu().numpy())
         elif self.model.training:
             self.row_losses.note(indices, losses)
@@ -242,7 +243,8 @@ class StepTrainer(Traits, Trainer):
             counts += [self.count([example]) for example in examples]
             self._evaluated += len(examples)
         self._noted, noted = None, np.sum(gather_object([noted]), axis=0)
-        self.example_losses[name] = list(zip(noted.tolist(), counts, strict=True)) if noted.any() else []
+        is_noted = any(gather_object([self._notes_losses]))
+        self.example_losses[name] = list(zip(noted.tolist(), counts, strict=True)) if is_noted else []
         return sum(gather_object([loss])), count
 
     def _try_step(self, model: nn.Module, examples: Sequence[Example]) -> Tensor | None:

@@ -69,6 +69,11 @@ class KtoTrainer(WithReference, trl.KTOTrainer):
             keep_in_memory=True,
         )
 
+    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
+        """TRL keeps no single losses. Each is between 0 and its weight, which bounds their variance."""
+        loss, most = scores.get("eval_loss", 0.0), max(self.args.desirable_weight, self.args.undesirable_weight)
+        return Headline("loss", False, held_out, standard_error=(max(loss * (most - loss), 0) / held_out) ** 0.5)
+
 
 def _warn_if_unbalanced(labels: list[bool], args: Any) -> None:
     good, bad = labels.count(True), labels.count(False)
@@ -78,8 +83,3 @@ def _warn_if_unbalanced(labels: list[bool], args: Any) -> None:
             "the two kinds weigh about the same.",
             *(good, bad),
         )
-
-    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
-        """TRL keeps no single losses. Each is between 0 and its weight, which bounds their variance."""
-        loss, most = scores.get("eval_loss", 0.0), max(self.args.desirable_weight, self.args.undesirable_weight)
-        return Headline("loss", False, held_out, standard_error=(max(loss * (most - loss), 0) / held_out) ** 0.5)

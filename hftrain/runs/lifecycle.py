@@ -37,7 +37,11 @@ from hftrain.runs.tracking import tracking
 
 @contextlib.contextmanager
 def open_run(
-    config: Config, args: Any, data_fingerprint: str, data_summary: dict[str, Any], chosen: dict[str, Choice]
+    config: Config,
+    args: Any,
+    data_fingerprint: str,
+    data_summary: dict[str, Any],
+    chosen: dict[str, Choice] | None = None,
 ) -> Iterator["Run"]:
     """Every rank enters together. Ranks do not wait for each other on exit, so rank 0 may stay to export."""
     check_saving(args)
@@ -56,7 +60,9 @@ def open_run(
             recording.enter_context(record.outcome(stop))  # Before the broadcast to the other ranks, which can fail.
             if start.needs_training or "engine" not in record.state:
                 record.state |= RunJson(engine=devices.engine, world_size=devices.world_size) | environment()
-            record.state |= RunJson(defaults=defaults_version(config), chosen=(saved_choices(config) or {}) | chosen)
+            record.state |= RunJson(
+                defaults=defaults_version(config), chosen=(saved_choices(config) or {}) | (chosen or {})
+            )
             record.update(run_id=start.run_id, status="running", exit_code=None, error=None, data=data_summary)
             write_config(config)
             record.take_failures()  # Any that are there are from an earlier start.
@@ -164,7 +170,7 @@ class Run:
         basis = basis_of_scores(trainer, config.evaluation, config.args, record.state["data"].get("eval_fingerprint"))
         restore = Restore(trainer, start)
         checkpointing = Checkpointing(trainer, saver, self._stop, config.checkpoints, config.time_limit)
-        checkpointing.later_wins_a_tie = config.auto_settings
+        checkpointing.later_wins_a_tie = "metric_for_best_model" in record.state["chosen"]
 
         def begin(max_steps: int) -> None:
             scores_since = start.manifest.get("scores_since", 0)

@@ -36,6 +36,7 @@ def words(tiny_llama, wider, tmp_path):
     return [
         *("method=distill", f"model.name={tiny_llama}", f"trainer.teacher={wider}", f"output_dir={tmp_path / 'run'}"),
         *(f"data.train={rows}", f"data.eval={rows}", "train_batch_size=8", "args.logging_steps=1"),
+        "args.eval_on_start=false",
     ]
 
 

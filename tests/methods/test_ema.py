@@ -10,6 +10,7 @@ EMA = ["callbacks.ema._target_=hftrain.methods.ema.Ema", "callbacks.ema.decay=0.
 @pytest.mark.parametrize(("method", "peft"), [("sft", "none"), ("classify", "lora"), ("dpo", "lora")])
 def test_the_average_is_evaluated_exported_and_resumed(method, peft, case, broken_and_whole, tmp_path):
     words = [*case(method), f"peft={peft}", "args.save_steps=1", "args.eval_steps=1"]
+    words += ["model.new_head=random", "args.load_best_model_at_end=false"]
     resumed, _ = broken_and_whole([*words, *EMA])
     plain = hftrain.train([*words, f"output_dir={tmp_path / 'plain'}"]).output_dir
     cases.trainer_for(words).save_model(tmp_path / "initial")

@@ -121,6 +121,11 @@ class DistillTrainer(SftTrainer):
         examples = self._with_samples(inputs["examples"]) if self.samples_answers else inputs["examples"]
         return super().training_step(model, {"examples": examples}, num_items_in_batch)
 
+    def note_losses(self, indices: Sequence[int] | np.ndarray, losses: Tensor) -> None:
+        """In training they are distances from the teacher, which say nothing of a row's answer."""
+        if not self.model.training:
+            super().note_losses(indices, losses)
+
     def own_batches(self, examples: Sequence[Example]) -> Iterator[tuple[Any, bool]]:
         """The teacher goes through all of them first. A state for each target is small beside a pass's activations."""
         usual = (1 - self.label_weight, self.label_weight)

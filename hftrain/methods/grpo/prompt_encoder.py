@@ -87,4 +87,4 @@ class PromptEncoder(AnswerEncoder):
         return [{"input_ids": ids, "reference": reference, "columns": json.dumps(record.columns, default=str), **more}]
 
     def claim(self, example: Example) -> tuple[Any, Any] | None:
-        return (example["input_ids"], example["reference"]) if example["reference"] else None
+        return (example["input_ids"], str(example["reference"])) if example["reference"] else None
