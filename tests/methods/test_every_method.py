@@ -71,6 +71,7 @@ def test_inspect_lora_stop_resume_export_card_and_hook(method, case, broken_and_
 )
 def test_it_improves_its_own_measure(method, measure, gain, case, tmp_path):
     words = [*case(method), "args.max_steps=15", "args.eval_on_start=true", "args.eval_steps=15"]
+    words += ["model.new_head=random"]
     if method in SAMPLING:
         words += ["args.beta=0", "args.lr_scheduler_type=constant", "args.num_generations_eval=16"]
     if method == "grpo":
@@ -192,7 +193,7 @@ def test_a_recipe_composes_and_names_real_things(recipe):
 def test_a_method_that_was_written_for_the_first_release(case, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "methods" / "released_method", tmp_path / "project"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    words = [*case("classify"), "args.max_steps=1"]
+    words = [*case("classify"), "args.max_steps=1", "args.eval_on_start=false", "model.new_head=random"]
     plain = hftrain.train([*words, "data.shuffle=false", f"output_dir={tmp_path / 'plain'}"])
     runs = [
         hftrain.train(

@@ -117,7 +117,7 @@ def test_slips_are_explained(case, setting, message):
 def test_a_run_that_cannot_learn_says_so_early(case, tmp_path, capsys):
     words = [*case("grpo"), *SHORT, "args.max_steps=3"]
     hftrain.train([*words, "args.max_completion_length=40"])
-    printed = " ".join(capsys.readouterr().err.split())
+    printed = " ".join(capsys.readouterr().err.split()).partition("Verdict")[0]
     assert (
         "Nothing is being learnt" not in printed
         and "cut off" not in printed

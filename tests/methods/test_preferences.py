@@ -27,6 +27,7 @@ def test_packed_dpo_equals_trl_on_padded_batches(settings, case, sft_adapter, ti
     for enabled in (True, False):
         words = [*case("dpo"), f"packing.enabled={enabled}", "args.loss_type=[sigmoid,ipo]", "args.ld_alpha=0.5"]
         words += ["args.optim=sgd", "args.use_weighting=true", "args.learning_rate=1.0", "args.save_strategy=no"]
+        words += ["args.eval_on_start=false"]  # Every margin is zero then, and rounding decides the accuracy.
         trainer = cases.trainer_for([*words, f"model.name={sft_adapter}", *settings])
         computed = []
         trainer.model.get_input_embeddings().register_forward_hook(
@@ -110,7 +111,7 @@ def test_kto_and_grpo_start_at_their_reference(method, distance, peft, case, sft
 def test_the_reference_adapter_has_no_dropout(case, tmp_path):
     sft = hftrain.train([*case("sft"), "peft=lora", "peft.lora_dropout=0.5", f"output_dir={tmp_path / 'sft'}"])
     result = hftrain.train([*case("dpo"), f"model.name={sft.output_dir}", "peft=lora", "args.max_steps=1"])
-    assert read_metrics(result.output_dir)[0]["rewards/margins"] == pytest.approx(0, abs=1e-6)
+    assert result.metrics["rewards/margins"] == pytest.approx(0, abs=1e-6)
 
 
 def test_loading_a_reference_leaves_each_ranks_randomness_alone(case):

@@ -65,8 +65,8 @@ def identity(words):
     from hftrain.build import plan_job
     from hftrain.config.compose import load_config
 
-    config = load_config(words)
-    name = config.output_dir
+    name = load_config(words).output_dir
+    config = load_config([*words, "auto_settings=false"])  # As for a run of the first release.
     config.data.max_length = config.data.max_length and min(config.data.max_length, 500)
     return [name, plan_job(config).data.fingerprint, config.args["learning_rate"]]
 

@@ -81,7 +81,7 @@ def test_a_full_disk_costs_no_earlier_checkpoint(train, out):
     ],
 )
 def test_what_is_saved_and_kept(train, out, unbroken, settings, kept):
-    train(*settings)
+    train(*settings, "args.load_best_model_at_end=false")
     assert saved_steps(out) == kept
     assert same_weights(out / "final", unbroken / "final")
 

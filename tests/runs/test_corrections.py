@@ -40,6 +40,7 @@ def test_the_message_names_the_change_and_settings_that_continue_exactly(name, s
     (out / "run.json").write_text(json.dumps(state | {"format_version": 1}))
 
     todays = ["data.classes=auto", "model.template_tokens=all", "model.vision_tuning=frozen"]
+    todays += ["model.new_head=class_means"]
     with pytest.raises(UserError, match=f"(?s)(?=.*{change})(?=.*An earlier release)") as error:
         train(*words, *todays)
     remedy = re.search(r"(?:old ones, add|without it, set) (.*?)(?:\. docs|\n)", str(error.value))[1]

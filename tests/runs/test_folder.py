@@ -24,7 +24,8 @@ def test_the_folder_follows_the_contract(unbroken):
     assert expected.items() <= state.items() and state["engine"] == "single"
     assert state["versions"]["hftrain"] == hftrain.__version__ and "git_commit" in state
     assert state["data"]["examples"] == 11
-    first = json.loads((unbroken / "metrics.jsonl").read_text().splitlines()[0])
+    before, first = map(json.loads, (unbroken / "metrics.jsonl").read_text().splitlines()[:2])
+    assert before["step"] == 0 and "eval_loss" in before
     assert {"step", "elapsed", "loss", "learning_rate"} <= first.keys()
     assert [folder.find_run(unbroken / name) for name in ("", "final", "checkpoint-2")] == [unbroken] * 3
 
