@@ -18,7 +18,7 @@ _BERT_BASE = 12 * 12 * 768**2
 _MOST_EPOCHS = 10
 _WARM_UP_SHARE, _LONGEST_WARM_UP = 0.06, 500
 _WITHOUT_WARM_UP = ("constant", "reduce_lr_on_plateau", "greedy")
-_EVALUATIONS = 4  # Enough to see which way a run is going.
+_EVALUATIONS = 4  # In a run of one epoch, to see which way it is going.
 _TRAINED_FOR_EACH_EVALUATED = 2  # Evaluating an example costs a third of training on it.
 
 
@@ -72,7 +72,7 @@ class Choices:
         given = self.config.args
         steps = total_steps(args, data.train, self.config.train_batch_size)
         trained, held_out = steps * self.config.train_batch_size, data.held_out_count
-        is_seldom = not has_length(data.train) or trained < (_EVALUATIONS - 1) * len(data.train)
+        is_seldom = not has_length(data.train) or trained < len(data.train) + self.config.train_batch_size
         is_cheap = trained >= _TRAINED_FOR_EACH_EVALUATED * _EVALUATIONS * held_out and not self.config.evaluation.names
         if is_seldom and is_cheap and not given.keys() & {"eval_strategy", "eval_steps", "save_strategy"}:
             args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, math.ceil(steps / _EVALUATIONS)

@@ -26,7 +26,7 @@ _TOKENS_A_PASS = 1024
 _SHRINKAGE = 0.3
 _DROPOUT_NOISE = 0.1  # Most heads drop a tenth of their inputs in training, which large weights would magnify.
 _DOUBT = 0.01  # Classes that are apart already would otherwise leave no gradient.
-_SCALES = [2 ** (-power / 2) for power in range(15)]
+_SCALES = [2 ** (-power / 2) for power in range(41)]
 
 
 def start_from_class_means(trainer: StepTrainer) -> str | None:
@@ -96,12 +96,11 @@ def discriminant(features: Tensor, labels: Tensor, priors: Tensor) -> tuple[Tens
     for label in labels.unique():
         ranks[labels == label] = torch.arange(int((labels == label).sum()))
     is_tried = ranks % 4 == 1
-    scale = _SCALES[len(_SCALES) // 2]
-    if is_tried.any():
-        weight, bias = _fit(features[~is_tried], labels[~is_tried], len(priors))
-        logits = features[is_tried] @ weight.T + bias
-        losses = [functional.cross_entropy(each * logits, labels[is_tried], label_smoothing=_DOUBT) for each in _SCALES]
-        scale = _SCALES[int(torch.stack(losses).argmin())]
+    weight, bias = _fit(features[~is_tried], labels[~is_tried], len(priors))
+    is_tried = is_tried if is_tried.any() else ~is_tried
+    logits = features[is_tried] @ weight.T + bias
+    losses = [functional.cross_entropy(each * logits, labels[is_tried], label_smoothing=_DOUBT) for each in _SCALES]
+    scale = _SCALES[int(torch.stack(losses).argmin())]
     weight, bias = _fit(features, labels, len(priors))
     bias = scale * bias + priors.log()
     return scale * weight, bias - bias.mean()

@@ -77,20 +77,26 @@ def defaults_version(config: Config) -> int:
 
 
 def saved_choices(config: Config) -> Tree | None:
-    """What hftrain chose for the run when it started. None for a new run."""
-    return saved.get("chosen", {}) if (saved := _saved_work(config)) else None
+    """What hftrain chose for the run when it started: None for a new run, and nothing for a plain Trainer's."""
+    if saved := _saved_work(config):
+        return saved.get("chosen", {})
+    return {} if any(map(_is_a_plain_trainers, _continued_folders(config))) else None
+
+
+def _continued_folders(config: Config) -> list[Path]:
+    origins = [config.resume_from] if config.resume_from and config.resume_mode != "weights" else []
+    return [Path(folder).expanduser() for folder in (config.output_dir, *origins)]
+
+
+def _is_a_plain_trainers(folder: Path) -> bool:
+    """In a folder of hftrain's, a checkpoint without a manifest is one that a kill cut short."""
+    places = [place for place in (folder, *folder.glob("checkpoint-*")) if (place / "trainer_state.json").is_file()]
+    return any((place / "complete.json").is_file() or not (folder / "run.json").exists() for place in places)
 
 
 def _saved_work(config: Config) -> Tree:
-    folders = [
-        config.output_dir,
-        *([config.resume_from] if config.resume_from and config.resume_mode != "weights" else []),
-    ]
-    for folder in folders:
-        for saved in _saved_records(Path(folder).expanduser()):
-            if saved.get("defaults", 1) in range(1, len(history()) + 1):
-                return saved
-    return {}
+    records = (saved for folder in _continued_folders(config) for saved in _saved_records(folder))
+    return next((saved for saved in records if saved.get("defaults", 1) in range(1, len(history()) + 1)), {})
 
 
 def _saved_records(folder: Path) -> Iterator[Tree]:

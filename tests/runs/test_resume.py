@@ -24,7 +24,7 @@ def test_a_stop_at_every_step_changes_nothing(train, interrupt, out, unbroken):
     result = train()
     assert same_weights(out / "final", unbroken / "final")
     assert curve(out) == curve(unbroken)
-    assert [row[0] for row in curve(out)] == [1, 2, 3, 4, 6, 6]
+    assert [row[0] for row in curve(out)] == [0, 1, 2, 3, 4, 6, 6]
     assert result.metrics["train_loss"] == read_state(unbroken)["metrics"]["train_loss"]
     assert read_state(out)["run_id"] == state["run_id"]
     assert [start["step"] for start in read_state(out)["starts"]] == [0, 1, 2, 3, 4, 5]
@@ -221,7 +221,7 @@ def test_early_stopping_remembers_its_patience(train, interrupt, out):
     early = [
         *("callbacks.score._target_=tests.runs.helpers.Score", "callbacks.score.scores=[1,5,4,3,2,1]"),
         *("callbacks.early._target_=transformers.EarlyStoppingCallback", "callbacks.early.early_stopping_patience=2"),
-        *("args.eval_steps=1", "args.metric_for_best_model=score"),
+        *("args.eval_steps=1", "args.metric_for_best_model=score", "args.load_best_model_at_end=false"),
     ]
     interrupt(3, *early)
     assert train(*early).metrics["step"] == 4

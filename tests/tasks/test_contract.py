@@ -4,11 +4,13 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from huggingface_hub import ModelCard
 
 import hftrain
+from hftrain.batching.row_losses import FILE
 from hftrain.cli.main import main
 from hftrain.runs.folder import read_metrics, read_state
 from scripts.kill_cases import ZERO3
@@ -52,7 +54,7 @@ def predictions(model, rows):
 @every_task
 def test_it_learns_and_what_was_trained_is_what_is_served(name, job, hub):
     case, longer = CASES[name], ["args.max_steps=24", "args.eval_on_start=true", "args.eval_steps=24"]
-    result = hftrain.train([*job(name), *longer, *case.learning, f"hub.repo={name}"])
+    result = hftrain.train([*job(name), *longer, "model.new_head=random", *case.learning, f"hub.repo={name}"])
     before, after = (row[case.measure] for row in read_metrics(result.output_dir) if case.measure in row)
     assert (before - after if case.falls else after - before) > 0.1
 
@@ -67,7 +69,7 @@ def test_it_learns_and_what_was_trained_is_what_is_served(name, job, hub):
 
 @every_task
 def test_an_adapter_resumes_exactly_and_works_in_every_command(name, job, broken_and_whole, tmp_path, capsys):
-    case, words = CASES[name], [*job(name), "peft=lora", "args.max_steps=6"]
+    case, words = CASES[name], [*job(name), "peft=lora", "args.max_steps=6", "args.load_best_model_at_end=false"]
     main(["inspect", *words])
     assert "Example 1" in capsys.readouterr().out
     assert hftrain.train([*words, "dry_run=true"]).model_dir is None and not (tmp_path / "run").exists()
@@ -116,6 +118,7 @@ def test_two_processes_train_as_one_does(engine, job, tmp_path, request):
     jobs = {name: [*job(name), *SGD, "train_batch_size=11", "args.max_steps=3"] for name in chosen}
     spread = {name: ["packing.token_budget=24"] for name in chosen}
     for name in chosen if engine == "deepspeed" else ():
+        jobs[name].append("model.new_head=random")  # As it is under ZeRO-3 anyway.
         zero = ZERO3 | {"zero_optimization": ZERO3["zero_optimization"] | {"stage": CASES[name].zero_stage}}
         (tmp_path / f"{name}-zero.json").write_text(json.dumps(zero))
         spread[name].append(f"args.deepspeed={tmp_path / f'{name}-zero.json'}")
@@ -132,3 +135,5 @@ def test_two_processes_train_as_one_does(engine, job, tmp_path, request):
         assert (state["status"], state["engine"], state["world_size"]) == ("finished", engine, 2), name
         alone = hftrain.train([*words, f"output_dir={tmp_path / f'{name}-alone'}"])
         assert_same_run(tmp_path / name, alone.output_dir, CASES[name].measure)
+        spread, whole = (np.load(run / "checkpoint-3" / FILE)["sums"] for run in (tmp_path / name, alone.output_dir))
+        assert spread == pytest.approx(whole, rel=1e-3, abs=1e-3), name

@@ -112,6 +112,13 @@ def test_the_stored_config_and_the_first_command_continue_each_other(classify, t
     assert same_weights(classify().model_dir, classify(name="whole").model_dir)
 
 
+def test_a_plain_trainers_checkpoint_keeps_its_schedule(classify, tmp_path):
+    classify("args.max_steps=2", name="plain")
+    (tmp_path / "plain/checkpoint-2/complete.json").unlink()
+    state = read_state(classify(f"resume_from={tmp_path / 'plain/checkpoint-2'}").output_dir)
+    assert state["step"] == 18 and "warmup_steps" not in state["chosen"]
+
+
 def test_a_longer_run_keeps_its_warm_up(classify):
     first = read_state(classify().output_dir)
     later = read_state(classify("args.num_train_epochs=20").output_dir)

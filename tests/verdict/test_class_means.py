@@ -40,6 +40,13 @@ def test_features_that_say_nothing_give_a_head_that_is_unsure(seed):
     assert torch.nn.functional.cross_entropy(logits, torch.arange(1000) % 2) < 1.0  # A coin's is 0.69.
 
 
+def test_classes_that_are_far_apart_still_leave_a_gradient():
+    labels = torch.arange(40) % 2
+    features = labels[:, None].expand(40, 500).double()
+    weight, bias = class_means.discriminant(features, labels, torch.tensor([0.5, 0.5]).double())
+    assert 1e-3 < torch.nn.functional.cross_entropy(features @ weight.T + bias, labels) < 0.05
+
+
 def test_a_class_with_one_example_or_none_gives_finite_weights():
     priors = torch.ones(4).double() / 4
     weight, bias = class_means.discriminant(torch.eye(3).double(), torch.arange(3), priors)

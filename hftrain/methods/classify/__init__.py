@@ -125,7 +125,7 @@ def _texts(record: Record) -> list[str]:
 
 
 class ClassifyTrainer(ExampleTrainer):
-    starting_point = StartingPoint(rate=2e-5, epochs=8, metric="accuracy", greater_is_better=True)
+    starting_point = StartingPoint(rate=2.5e-5, epochs=8, metric="accuracy", greater_is_better=True)
 
     def start_head(self) -> str | None:
         return start_from_class_means(self)
