@@ -13,4 +13,4 @@ method:
 trainer:
   _target_: hftrain.methods.multilabel.MultilabelTrainer
   threshold: null  # The least probability of a predicted label: 0.5, or what a saved model was trained with.
-  balance: 0.0  # A label's positives weigh (negatives / positives) ** balance.
+  balance: null  # A label's positives weigh (negatives / positives) ** balance: 0.4, where their rates are known.

@@ -26,6 +26,8 @@ from hftrain.traits import StartingPoint
 
 _PROBLEM = "multi_label_classification"
 
+_BALANCE = 0.4  # With none, a rare label seldom passes the threshold.
+
 
 class MultilabelEncoder(Encoder):
     """An example's `label` lists the outputs that are on."""
@@ -43,8 +45,8 @@ class MultilabelEncoder(Encoder):
         else:
             names = survey.names(exact)
             self.ids = kept if all(name in kept for name in names) else LabelIds(names, exact)
-        options = self.config.trainer.options
-        learnt = {"label_rates": self._rates(survey), "label_balance": options.get("balance", 0.0)}
+        balance = self.config.trainer.options.get("balance")
+        learnt = {"label_rates": self._rates(survey), "label_balance": _BALANCE if balance is None else balance}
         self._settle(learnt, DEFAULT_THRESHOLD)
 
     def _rates(self, survey: Survey) -> list[float]:
@@ -122,21 +124,21 @@ class MultilabelTrainer(ExampleTrainer):
 
     starting_point = StartingPoint(rate=5e-5, epochs=8, metric="macro_f1", greater_is_better=True)
 
-    def __init__(self, threshold: float | None = None, balance: float = 0.0, **kwargs: Any) -> None:
+    def __init__(self, threshold: float | None = None, balance: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         settings = vars(self.model.config) if hasattr(self.model, "config") else {}
         self.threshold = threshold or threshold_in(settings)
         self._has_other_threshold = self.threshold != settings.get("label_threshold", self.threshold)
         rates = torch.tensor(settings.get("label_rates", [0.5]), device=self.args.device)
         # A trained model is scored by the loss that it was trained with, also where its run is not at hand.
-        self._positive_weights = ((1 - rates) / rates) ** settings.get("label_balance", balance)
+        self._positive_weights = ((1 - rates) / rates) ** settings.get("label_balance", balance or 0)
 
     @classmethod
     def check_config(cls, config: Config) -> None:
-        threshold, balance = config.trainer.options.get("threshold"), config.trainer.options.get("balance", 0)
+        threshold, balance = config.trainer.options.get("threshold"), config.trainer.options.get("balance")
         if threshold is not None and not (isinstance(threshold, float) and 0 < threshold < 1):
             raise UserError(f"trainer.threshold={threshold}: it should be a probability between 0 and 1, such as 0.3.")
-        if not (isinstance(balance, int | float) and 0 <= balance <= 1):
+        if balance is not None and not (isinstance(balance, int | float) and 0 <= balance <= 1):
             raise UserError(f"trainer.balance={balance}: it should be from 0 to 1, such as 0.5.")
         if balance and (config.model.target or config.dataset):
             raise UserError("trainer.balance needs model.name and data.train, which give it the labels' rates.")
