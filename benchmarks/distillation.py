@@ -39,7 +39,7 @@ def main(folder: Path, out: Path) -> None:
     print(f"teacher  right {share_right(held_out, test):.3f}", flush=True)
     models = {"student": STUDENT}
     for name, method in METHODS.items():
-        settings = TRAINING | ASKING | method | {"output_dir": str(out / name)}
+        settings = TRAINING | ASKING | method | {"auto_settings": False, "output_dir": str(out / name)}
         models[name] = str(hftrain.train(settings, train_data=taught).model_dir)
     for name, model in models.items():
         judged = ASKING | METHODS["distill"] | {"evaluation.samples": 0}

@@ -61,7 +61,8 @@ def main() -> None:
     options = parser.parse_args()
     for method in options.methods:
         rows, run, held = rows_for(method, options.messages, options.problems), options.out / method, HELD_OUT[method]
-        hftrain.train(SETTINGS[method] | {"method": method, "output_dir": str(run)}, train_data=rows[held:][:3000])
+        settings = SETTINGS[method] | {"method": method, "auto_settings": False, "output_dir": str(run)}
+        hftrain.train(settings, train_data=rows[held:][:3000])
         after = hftrain.evaluate(run, {"evaluation.samples": 2, "evaluation.max_new_tokens": 24}, eval_data=rows[:held])
         for name, before in after["base"].items():
             print(f"{method:7} {name:44} {before:9.4f} -> {after[name]:9.4f}", flush=True)

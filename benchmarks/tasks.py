@@ -77,6 +77,7 @@ def measure(folder: Path, overrides: list[str], score: bool) -> None:
     import hftrain
     from hftrain.config.compose import load_config
 
+    overrides = ["auto_settings=false", "model.new_head=random", *overrides]  # As in the stock script.
     config, timer = load_config(overrides), Timer()
     if folder.name == "hftrain":
         only_training = ["data.eval=null", "data.eval_fraction=0", "evaluation.metrics=[]", "resume=never"]

@@ -2,6 +2,7 @@
 
 python scripts/dev.py quickstart
 python scripts/dev.py test [PYTEST ARGUMENTS]
+python scripts/dev.py slow-tests
 """
 
 import hashlib
@@ -14,6 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+ON_TWO_CORES = ["-n", "2", "--dist", "worksteal"]
 
 
 def run(program: str, *arguments: str) -> None:
@@ -38,7 +40,9 @@ def install(extras: str) -> None:
 def quickstart() -> None:
     install("")
     run("hftrain", "examples/quickstart/triage.yaml")
-    print("\nReplies to messages that it was not trained on, before and after:\n", flush=True)
+    print("\nOn messages that played no part in training:\n", flush=True)
+    run("hftrain", "evaluate", "runs/quickstart", "data.eval=examples/quickstart/test.jsonl")
+    run("hftrain", "report", "runs/quickstart")
     run("python", "examples/quickstart/compare.py")
 
 
@@ -49,7 +53,7 @@ def test(arguments: list[str]) -> None:
         run("ruff", "format", "--check")
         run("mypy")
         run("lint-imports")
-    run("pytest", "-q", *(arguments or ["-n", "2", "--dist", "worksteal"]))
+    run("pytest", "-q", *(arguments or [*ON_TWO_CORES, "-m", "not slow"]))
 
 
 if __name__ == "__main__":
@@ -57,6 +61,8 @@ if __name__ == "__main__":
         sys.exit("hftrain needs Python 3.11 or newer.")
     if sys.argv[1:] == ["quickstart"]:
         quickstart()
+    elif sys.argv[1:] == ["slow-tests"]:
+        test([*ON_TWO_CORES, "-m", "slow"])
     elif sys.argv[1:2] == ["test"]:
         test(sys.argv[2:])
     else:

@@ -2,6 +2,7 @@ import gc
 import os
 import sys
 import tempfile
+from collections import Counter
 
 import pytest
 
@@ -28,6 +29,16 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    seen = Counter()
+    for item in items:
+        if marker := item.get_closest_marker("slow_after"):
+            seen[item.function] += 1
+            if seen[item.function] > marker.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

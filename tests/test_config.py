@@ -106,5 +106,5 @@ def test_a_resolved_config_composes_to_itself(tmp_path):
 
 def test_defaults_follow_the_config():
     full, lora = load_config(BASE), load_config([*BASE, "peft=lora"])
-    assert full.args["learning_rate"] == 2e-5
+    assert load_config([*BASE, "auto_settings=false"]).args["learning_rate"] == 2e-5
     assert full.output_dir == load_config([*BASE, "args.logging_steps=1"]).output_dir != lora.output_dir

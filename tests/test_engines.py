@@ -46,6 +46,7 @@ def check_full_run(folder, base, engine, processes=2):
 @pytest.mark.parametrize(
     "file", ["ddp", "deepspeed_zero1", "deepspeed_zero2", "deepspeed_zero3", "deepspeed_zero3_offload"]
 )
+@pytest.mark.slow_after(1)
 def test_each_accelerate_file_trains_exactly(file, overrides, tiny_llama, tmp_path):
     done = hftrain_cli(*overrides, engine=file, env={"WANDB_MODE": "disabled"})
     check_full_run(tmp_path / "run", tiny_llama, file.split("_")[0])
@@ -55,6 +56,7 @@ def test_each_accelerate_file_trains_exactly(file, overrides, tiny_llama, tmp_pa
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.slow
 def test_zero3_with_every_parameter_partitioned(adapter, overrides, tiny_llama, tmp_path):
     """By default DeepSpeed leaves small parameters whole, and a tiny model has no others."""
     zero = {"stage": 3, "stage3_param_persistence_threshold": 0, "stage3_gather_16bit_weights_on_model_save": True}
@@ -102,6 +104,7 @@ main()
 
 
 @pytest.mark.parametrize(("file", "setting"), [("fsdp2", "args.fsdp=false"), ("ddp", "args.fsdp=true")])
+@pytest.mark.slow
 def test_fsdp2_trains_exactly_when_accelerate_is_made_to_allow_it_on_a_cpu(
     file, setting, overrides, tiny_llama, tmp_path
 ):

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.processes import ROOT
 
 WITH_FAULTS = """
@@ -35,6 +37,7 @@ def check(tmp_path, *command):
     return done.returncode, json.loads(out.read_text())["checks"]
 
 
+@pytest.mark.slow
 def test_every_check_passes(tmp_path):
     code, checks = check(tmp_path, "scripts/gpu_check.py")
     others = {name: result for name, result in checks.items() if result["status"] != "passed"}

@@ -1,4 +1,4 @@
-"""Show the quickstart model's replies before and after training, with plain transformers and PEFT."""
+"""Show some of the quickstart model's replies before and after training, with plain transformers and PEFT."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ def reply(message: str) -> str:
     return " ".join(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True).split())
 
 
-for line in Path("examples/quickstart/eval.jsonl").read_text().splitlines():
+for line in Path("examples/quickstart/test.jsonl").read_text().splitlines()[:3]:
     message = json.loads(line)["prompt"]
     with model.disable_adapter():
         before = reply(message)

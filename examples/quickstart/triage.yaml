@@ -6,9 +6,6 @@ data:
   train: examples/quickstart/train.jsonl
   eval: examples/quickstart/eval.jsonl
   system: Route the message to a team.
-train_batch_size: 8
-args:
-  learning_rate: 1e-3
-  num_train_epochs: 4
-  logging_steps: 4
+evaluation:
+  metrics: [exact_match]
 output_dir: runs/quickstart

@@ -80,6 +80,7 @@ def compare(lab: Lab, task: Settings, model: Path, rows: list[dict[str, Any]], t
     (scratch / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     common = task | {"data.train": str(scratch / "rows.jsonl"), "train_batch_size": BATCH}
     common |= {"args.max_steps": STEPS, "args.logging_steps": 1, "args.learning_rate": 1e-12}
+    common |= {"model.new_head": "random"}  # Class means can leave a loss too near zero to compare.
     plain = {"args.use_cpu": True, "packing.enabled": False, "output_dir": str(scratch / "plain")}
     expected = lab.run(train, common | plain | {"model.name": str(model)})
     # T5 overflows in fp16, which is all that an older GPU has.

@@ -28,6 +28,7 @@ def report(tiny_llama, chats, tmp_path_factory):
 
 
 @pytest.mark.parametrize("call", ["first", "error", "stop", "finish"])
+@pytest.mark.slow_after(1)
 def test_the_process_is_as_it_was(report, call):
     assert report[call] == {}
 

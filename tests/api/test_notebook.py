@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 from nbformat.v4 import new_code_cell, new_notebook
 
@@ -61,6 +62,7 @@ def pages(cell):
     return [output.data["text/html"] for output in cell.outputs if "text/html" in output.get("data", {})]
 
 
+@pytest.mark.slow
 def test_the_example(tiny_llama):
     notebook = nbformat.read(ROOT / "examples" / "notebook.ipynb", 4)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
@@ -81,6 +83,7 @@ def test_the_example(tiny_llama):
     assert "I cannot find my card." in pages(prediction)[-1] and "<th>score</th>" in pages(prediction)[-1]
 
 
+@pytest.mark.slow
 def test_an_interrupt_saves_and_a_new_kernel_continues(settings, tiny_llama):
     definitions = TRAINING.format(
         settings=settings | {"model.name": str(tiny_llama), "output_dir": ""}, rows=tiny.chat_rows(8)

@@ -57,6 +57,7 @@ def assert_close(job, low=0.95, high=1.1):
 @pytest.mark.parametrize("adapter", ["none", "lora"])
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.slow_after(1)
 def test_the_estimate_is_near_the_peak(packed, precision, adapter, model, tmp_path):
     assert_close(job_for(model, tmp_path, f"peft={adapter}", f"packing.enabled={packed}", *PRECISIONS[precision]))
 

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -13,6 +14,7 @@ from tests.loopback_hub import LoopbackHub
 from tests.processes import command
 
 
+@pytest.mark.slow
 def test_one_card_one_push_and_one_hook_call_under_zero3(basic, tmp_path):
     run, calls = tmp_path / "run", tmp_path / "calls"
     *launcher, _, _ = command("deepspeed_zero3")

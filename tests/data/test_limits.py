@@ -91,6 +91,7 @@ def test_a_huge_cell_in_a_workbook(read, inline):
         read(content, "a.xlsx")
 
 
+@pytest.mark.slow
 def test_a_stray_cell_far_away_is_refused_and_an_empty_one_is_not(read):
     content = workbook(A=[["text"], ["a"]])
     far = '<row r="1048576"><c r="XFD1048576">{}</c></row></sheetData>'

@@ -114,6 +114,7 @@ def test_a_metric_drives_a_sweep(basic, held_out, tmp_path):
     assert yaml.safe_load((tmp_path / "run" / "optimization_results.yaml").read_text())["best_value"] == 7
 
 
+@pytest.mark.slow
 def test_zero3_ranks_with_unequal_work_give_the_one_process_replies(tmp_path):
     base = tiny.save_model(tmp_path / "base", initializer_range=0.3)  # Its replies differ from prompt to prompt.
     rows = tiny.chat_rows(5, seed=2)

@@ -197,6 +197,7 @@ def test_sampling_resumes_exactly_and_evaluate_agrees(words, broken_and_whole):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(engine, words, tmp_path):
     """With 7 examples a step, the epoch's last leaves a rank idle."""
     (tmp_path / "zero.json").write_text(json.dumps(ZERO3))

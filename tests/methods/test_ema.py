@@ -8,6 +8,7 @@ EMA = ["callbacks.ema._target_=hftrain.methods.ema.Ema", "callbacks.ema.decay=0.
 
 
 @pytest.mark.parametrize(("method", "peft"), [("sft", "none"), ("classify", "lora"), ("dpo", "lora")])
+@pytest.mark.slow_after(1)
 def test_the_average_is_evaluated_exported_and_resumed(method, peft, case, broken_and_whole, tmp_path):
     words = [*case(method), f"peft={peft}", "args.save_steps=1", "args.eval_steps=1"]
     words += ["model.new_head=random", "args.load_best_model_at_end=false"]

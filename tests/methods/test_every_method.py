@@ -31,6 +31,7 @@ def test_the_list_is_complete():
 
 
 @pytest.mark.parametrize("method", cases.METHODS)
+@pytest.mark.slow_after(2)
 def test_inspect_lora_stop_resume_export_card_and_hook(method, case, broken_and_whole, capsys):
     words = [*case(method), "peft=lora", "hooks.note._target_=tests.methods.cases.note_result", "args.max_steps=6"]
     inspect.main([*words, "--json"])
@@ -89,6 +90,7 @@ def test_it_improves_its_own_measure(method, measure, gain, case, tmp_path):
     assert (after - before) / gain > 1
 
 
+@pytest.mark.slow
 def test_every_method_on_two_processes(case, tmp_path):
     # One example a pass on two ranks, beside whole steps on one.
     exact = ("classify", "contraclm", "mlm_u", "dpo", "reward")
@@ -214,6 +216,7 @@ def test_long_texts_fit_an_encoder_that_counts_positions_from_two(case, tmp_path
     assert read_state(result.output_dir)["data"]["longest"] == 32
 
 
+@pytest.mark.slow
 def test_a_moving_average_and_a_reference_model_under_zero3(case, tmp_path):
     pytest.importorskip("deepspeed")
     from scripts.kill_cases import ZERO3

@@ -30,6 +30,7 @@ def figures(run):
         ("contraclm", ""),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_stop_at_every_step_changes_no_weight_and_no_metric(method, settings, case, tmp_path):
     words = [*case(method), *settings.split(), "args.max_steps=5", "args.logging_steps=4"]
     whole, broken = hftrain.train(words), [*words, f"output_dir={tmp_path / 'broken'}"]

@@ -44,6 +44,7 @@ def fixed_completions(monkeypatch):
         "args.beta=0 args.steps_per_generation=2 args.per_device_train_batch_size=4 args.activation_checkpointing=true",
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_loss_and_the_gradients_are_trls(settings, case, fixed_completions, tmp_path, capsys):
     words = [*case("grpo"), *SGD, "data.system=what is the one of a red green blue cat dog bird", *settings.split()]
     fast = hftrain.train(words)

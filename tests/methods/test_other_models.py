@@ -17,6 +17,7 @@ from tests.methods.cases import token_log_probabilities, trainer_for
     ("family", "words"),
     [("llama4_text", ["peft=lora"]), ("llama4_text", []), ("llama", ["peft=lora", "model.new_tokens=[zzz]"])],
 )
+@pytest.mark.slow_after(2)
 def test_they_train_on_the_models_own_probabilities(case, tmp_path, method, family, words):
     words = [*case(method), f"model.name={families.save_family(tmp_path / family, family)}", *words, "args.max_steps=1"]
     model, ids = trainer_for(words).model.eval(), [5, 6, 7, 319, 9]

@@ -87,6 +87,7 @@ def test_every_command_agrees_with_plain_transformers(peft, words, command, tmp_
     assert "method=multiple_choice, which is not here" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_it_resumes_exactly_and_has_the_same_loss_on_two_processes(words, broken_and_whole):
     resumed, whole = broken_and_whole([*words, "output_dir=run"])
     torch.testing.assert_close(cases.weights(resumed.model_dir), cases.weights(whole.model_dir), rtol=0, atol=0)

@@ -187,6 +187,7 @@ def test_rows_are_given_before_the_rest_are_read_again(classifier, tmp_path, mon
     assert len(seen) == 10
 
 
+@pytest.mark.slow
 def test_two_processes_give_the_rows_of_one(classifier, sft_adapter, predict, tmp_path):
     for model, column in ((classifier, "text"), (sft_adapter, "prompt")):
         path = tiny.write_jsonl(tmp_path / "in.jsonl", [{column: text} for text in texts(7)])

@@ -80,6 +80,7 @@ def test_trl_cuts_and_drops_nothing_by_itself(method, case, tmp_path):
 @pytest.mark.parametrize(
     "settings", [["peft=none"], ["peft=lora"], ["peft=lora", "args.precompute_ref_log_probs=true"]]
 )
+@pytest.mark.slow_after(1)
 def test_the_dpo_reference_is_the_sft_model_also_after_a_resume(settings, case, sft_adapter, broken_and_whole):
     words = [*case("dpo"), f"model.name={sft_adapter}", *settings]
     resumed, _ = broken_and_whole(words)
@@ -99,6 +100,7 @@ def test_the_dpo_reference_is_the_sft_model_also_after_a_resume(settings, case, 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
 @pytest.mark.parametrize(("method", "distance"), [("kto", "rewards/chosen"), ("grpo", "kl")])
+@pytest.mark.slow_after(1)
 def test_kto_and_grpo_start_at_their_reference(method, distance, peft, case, sft_adapter, broken_and_whole):
     resumed, whole = broken_and_whole(
         [*case(method), f"model.name={sft_adapter}", f"peft={peft}", "data.shuffle=false"]

@@ -21,6 +21,7 @@ from tests import families, tiny
         ("emu3", "refused"),  # transformers loads none of its weights.
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_family_trains_as_its_plain_model_or_is_refused(family, status, tmp_path):
     assert model_families.try_family(family, tmp_path).status == status
 

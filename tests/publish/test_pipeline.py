@@ -34,6 +34,7 @@ def answer_loss(model, tokenizer):
 @pytest.mark.parametrize("rows", [320, 328], ids=["grown", "spare rows"])
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("tuning", ["peft=none", "peft=lora"])
+@pytest.mark.slow_after(2)
 def test_added_tokens_work_in_every_loader(tuning, tied, rows, tmp_path):
     tokens = [f"model.chat_template={tmp_path / 'done.jinja'}", "model.new_tokens=['<unused>']"]
     result = train(tmp_path, tuning, *tokens, tie_word_embeddings=tied, vocab_size=rows)

@@ -144,6 +144,7 @@ def test_only_the_runs_own_launcher_is_signalled(monkeypatch, parent, signalled)
     assert process.terminate.called == signalled
 
 
+@pytest.mark.slow
 def test_orphans_save_and_one_process_takes_over(job, train, out, tmp_path):
     end = checkpoints.step_of(signal_the_launcher("ddp", signal.SIGKILL, job, out)) + 2
     assert read_state(out)["engine"] == "ddp"
@@ -179,6 +180,7 @@ def is_alive(process):
         return False
 
 
+@pytest.mark.slow
 def test_short_kill_test():
     command = [sys.executable, processes.ROOT / "scripts/kill_test.py", "--kills", "6", "--cases", "sft"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=900)

@@ -68,6 +68,7 @@ def test_it_learns_and_what_was_trained_is_what_is_served(name, job, hub):
 
 
 @every_task
+@pytest.mark.slow_after(1)
 def test_an_adapter_resumes_exactly_and_works_in_every_command(name, job, broken_and_whole, tmp_path, capsys):
     case, words = CASES[name], [*job(name), "peft=lora", "args.max_steps=6", "args.load_best_model_at_end=false"]
     main(["inspect", *words])
@@ -97,6 +98,7 @@ def test_an_adapter_resumes_exactly_and_works_in_every_command(name, job, broken
 
 
 @every_task
+@pytest.mark.slow_after(2)
 def test_the_split_into_passes_changes_nothing(name, job, tmp_path):
     words = [*job(name), *SGD]
     plain = hftrain.train([*words, "packing.enabled=false", "packing.token_budget=4096"])
@@ -106,12 +108,14 @@ def test_the_split_into_passes_changes_nothing(name, job, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if CASES[name].streams])
+@pytest.mark.slow_after(1)
 def test_a_stream_resumes_exactly(name, job, broken_and_whole):
     resumed, whole = broken_and_whole([*job(name), "data.streaming=true", "args.max_steps=5"], step=2)
     torch.testing.assert_close(cases.weights(resumed.model_dir), cases.weights(whole.model_dir), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("engine", ["ddp", "deepspeed"])
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(engine, job, tmp_path, request):
     """One launch for all the tasks. With 11 examples a step, the epoch's last step leaves a rank idle."""
     chosen = [name for name in NAMES if name in request.config.getoption("keyword").split()] or NAMES

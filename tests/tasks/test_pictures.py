@@ -239,6 +239,7 @@ def test_workers_draw_the_same_crops_also_after_a_resume(words, tmp_path, broken
     monkeypatch.setattr("hftrain.console.log.warning", lambda *words: pytest.fail(words[0]))
     pictures.save_classes(tmp_path / "set", 9)
     words += [f"data.train={tmp_path / 'set'}", "args.max_steps=7", "trainer.augment=crop_and_flip"]
+    words += ["model.new_head=random"]
     resumed, _ = broken_and_whole([*words, "args.dataloader_num_workers=1"], step=4)
     alone, plain = (
         cases.weights(hftrain.train([*words, *more, f"output_dir={tmp_path / str(len(more))}"]).model_dir)

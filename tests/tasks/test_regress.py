@@ -21,6 +21,7 @@ from tests.tasks import heads
 from tests.tasks.case_regress import CASE, rows, served
 
 ROWS = rows(6, 2)
+LAST = "args.load_best_model_at_end=false"
 EMA = "callbacks.ema._target_=hftrain.models.ema.Ema"
 
 
@@ -40,7 +41,7 @@ def with_rows(path, given):
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, model_for):
     words = {peft: CASE.words(tmp_path_factory.mktemp(peft), model_for("regress")) for peft in ("none", "lora")}
-    return {peft: hftrain.train([*words[peft], f"peft={peft}", "args.max_steps=8"]) for peft in words}
+    return {peft: hftrain.train([*words[peft], f"peft={peft}", "args.max_steps=8", LAST]) for peft in words}
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -93,7 +94,7 @@ def test_scores_in_the_thousands_train_as_scores_near_one(job, tmp_path):
     ],
 )
 def test_every_head_is_exported_in_the_labels_units(family, more, tmp_path):
-    result = hftrain.train([*CASE.words(tmp_path, heads.save_family(tmp_path / "model", family)), *more])
+    result = hftrain.train([*CASE.words(tmp_path, heads.save_family(tmp_path / "model", family)), *more, LAST])
     held_out = rows(8, 1)
     expected = np.array(served(result.model_dir, held_out))
     error = root_mean_squared_error([row["price"] for row in held_out], expected[:, 0])
@@ -163,7 +164,7 @@ def test_constant_scores_train_with_a_warning(job, tmp_path, caplog):
 def test_the_lowest_error_is_the_best(job):
     words = ["args.metric_for_best_model=price_rmse", "args.load_best_model_at_end=true", "args.eval_steps=1"]
     run = hftrain.train([*job("regress"), *words]).output_dir
-    errors = {row["step"]: row["eval_price_rmse"] for row in read_metrics(run) if "eval_price_rmse" in row}
+    errors = {row["step"]: row["eval_price_rmse"] for row in read_metrics(run)[1:] if "eval_price_rmse" in row}
     assert read_state(run)["final_checkpoint"] == f"checkpoint-{min(errors, key=errors.get)}"
 
 

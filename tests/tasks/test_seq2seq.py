@@ -155,6 +155,7 @@ def test_the_engine_replies_as_generate_does(family):
     ("family", "peft"),
     [*((family, "none") for family in ("flan-t5", "marian", "mbart", "mbart50", "pegasus")), ("nllb", "lora")],
 )
+@pytest.mark.slow_after(1)
 def test_plain_generate_on_the_saved_model_gives_the_prediction(family, peft, words, tmp_path):
     result = hftrain.train(words(family, f"peft={peft}", 'data.system="what is:"', "args.max_steps=16"))
     expected = [row["prediction"] for row in hftrain.predict(result.output_dir, ROWS)]
@@ -268,6 +269,7 @@ def test_a_model_of_another_kind_is_refused_with_the_method_that_fits(words, tin
         main(["export", str(saved("t5")), str(tmp_path / "model.gguf")])
 
 
+@pytest.mark.slow
 def test_two_processes_with_layerdrop_and_with_a_head_that_is_not_tied(words, tmp_path):
     """The contract tests launch BART. With three sources, one rank waits while the other answers its second."""
     dropping = encoder_decoders.save(tmp_path / "dropping", "nllb", encoder_layerdrop=0.5, decoder_layerdrop=0.5)

@@ -232,6 +232,7 @@ def test_a_shuffle_keeps_a_few_rows_about_a_picture_together(seed):
     assert plan.order().tolist() != order.tolist()
 
 
+@pytest.mark.slow
 def test_ranks_without_a_picture_do_not_hang(model_of, tmp_path):
     """Most rows are text, so some ranks, passes and whole steps have no picture. So do some ranks' prompts."""
     rows = [*vision_models.rows(2, 0), *({"prompt": word, "completion": "yes"} for word in tiny.WORDS[:6])]
