@@ -42,7 +42,7 @@ class MethodConfig(Section):
     arguments: str = "transformers.TrainingArguments"
     """The class that `args` fills."""
     full_learning_rate: PositiveFloat = 2e-5
-    """`args.learning_rate` when it is not given and `peft=none`."""
+    """`args.learning_rate` with `peft=none`, when that is neither given nor [chosen](defaults.md)."""
     adapter_learning_rate: PositiveFloat | None = None
     """The same for an adapter. By default 2e-4 at a hidden size of 4,096 or more, rising to 1e-3 for narrow models."""
 
