@@ -27,6 +27,8 @@ class Headline:
     standard_error: float | None = None
     """For a Trainer that keeps no single results."""
     is_share: bool = False
+    starts_tied: bool = False
+    """It compares the model with its own start, so the untrained model's score means nothing."""
     baseline: Baseline | None = None
     classes: Sequence[tuple[str, str]] = ()
     """The true and the predicted class of each."""

@@ -10,6 +10,7 @@ from hftrain.devices.engine import is_sharded
 from hftrain.errors import UserError
 from hftrain.evaluation.doubtful_rows import review_rows
 from hftrain.evaluation.reply_metrics import ReplyMetrics
+from hftrain.models.load import context_length
 from hftrain.runs.folder import read_state
 from hftrain.runs.review import Review, read_review, write_review
 
@@ -35,5 +36,7 @@ def keep_review(job: Job, found: Review | None) -> None:
     folder = Path(job.config.output_dir)
     step = read_state(folder)["step"]
     if found is not None or not read_review(folder, step):
-        review = Review(step=step, usual_learning_rate=job.usual_rate) | (found or {})
+        review = Review(step=step, usual_learning_rate=job.usual_rate, context=context_length(job.model_config)) | (
+            found or {}
+        )
         write_review(folder, review | review_rows(job.data, folder / f"checkpoint-{step}"))

@@ -18,11 +18,12 @@ from hftrain.models.kinds import kind_of
 from hftrain.publish.card import loading_hint
 from hftrain.publish.exporter import export_model
 from hftrain.publish.upload import check_write_access, push_final
-from hftrain.reports.verdict import FinishedRun, verdict_of
+from hftrain.reports.finished_run import FinishedRun
+from hftrain.reports.verdict import verdict_of
 from hftrain.result import RunResult
 from hftrain.reviewing import keep_review, try_replies
 from hftrain.runs.lifecycle import Run, open_run
-from hftrain.runs.review import Review
+from hftrain.runs.review import Review, only_a_warning
 from hftrain.summary import describe
 
 _EXPORT_REMEDY = (
@@ -56,7 +57,8 @@ def run(config: Config) -> RunResult:
             with out_of_memory.explained(_EXPORT_REMEDY):
                 current.once("export", lambda: export_model(current.final_checkpoint, final, config, result.output_dir))
             result.model_dir = final
-        keep_review(job, found)
+        with only_a_warning("The review of the rows"):
+            keep_review(job, found)
         if config.hub.repo:
             result.hub_url = current.once(f"push:{config.hub.repo}", lambda: push_final(result.output_dir, config.hub))
         for name, hook in hooks.items():
@@ -73,7 +75,9 @@ def _train(job: Job, current: Run) -> Review:
         if not current.resumes and isinstance(trainer, StepTrainer) and (head := trainer.start_head()):
             log.info("New head   starts from %s", head)
         current.train(trainer)
+    with only_a_warning("A look at its replies"):
         return try_replies(job, trainer)
+    return {}
 
 
 def _say_goodbye(result: RunResult) -> None:
@@ -82,4 +86,5 @@ def _say_goodbye(result: RunResult) -> None:
         log.info("On the Hub: %s", result.hub_url)
     if result.model_dir:
         log.info("The model is in %s. Load it with:\n\n%s", result.model_dir, loading_hint(result.model_dir))
-    log.info("\n%s", verdict_of(FinishedRun(result.output_dir)))
+    with only_a_warning("The verdict"):
+        log.info("\n%s", verdict_of(FinishedRun(result.output_dir)))

@@ -272,3 +272,20 @@ def test_their_file_given_to_hftrain_points_to_import(tmp_path, text, tool):
 def test_their_keys_get_the_right_hint(key, words):
     with pytest.raises(UserError, match=words):
         load_config(["model.name=m", "data.train=d", f"{key}=2"])
+
+
+TRL_SFT = {"model_name_or_path": "org/model", "dataset_name": "org/rows"}
+
+
+def test_what_trl_does_despite_its_keys_is_kept(imported):
+    Path("out/checkpoint-5").mkdir(parents=True)
+    theirs = {"shuffle_dataset": False, "max_length": None, "output_dir": "out/", "dataset_test_split": "test"}
+    _, notes = imported(TRL_SFT | theirs | {"eval_strategy": "epoch"}, "--method", "sft")
+    config = ours()
+    assert (config.data.shuffle, config.data.max_length, config.output_dir) == (True, None, "out-hftrain")
+    assert config.args["load_best_model_at_end"] is False and "max_length was null" in section(notes, "Check:")
+
+
+def test_rewards_that_end_alike_are_all_kept(imported):
+    imported(TRL_SFT | {"reward_funcs": ["sums.reward", "style.reward"]}, "--method", "grpo")
+    assert [each["_target_"] for each in ours().trainer.options["rewards"].values()] == ["sums.reward", "style.reward"]

@@ -42,12 +42,14 @@ def start_from_class_means(trainer: StepTrainer) -> str | None:
         return "random weights, because class means need the whole model on each device"
     if not has_length(trainer.train_dataset):
         return "random weights, because class means need data that is not streamed"
+    if not isinstance(_label_of(trainer.train_dataset[0]), int):
+        return "random weights, because class means need one class for each example"
     examples, counts = _sample(trainer.train_dataset, layer.out_features, trainer.run_config.seed)
     features = _features(trainer, layer, examples)
     if not features.isfinite().all() or not features.std(0).nan_to_num().any():
         return "random weights, because the model sees no difference between the examples"
     priors = torch.tensor([counts[label] + 1.0 for label in range(layer.out_features)], dtype=torch.float64)
-    weight, bias = discriminant(features, torch.tensor([each["label"] for each in examples]), priors / priors.sum())
+    weight, bias = discriminant(features, torch.tensor(list(map(_label_of, examples))), priors / priors.sum())
     with torch.no_grad():
         layer.weight.copy_(weight if layer.bias is not None else weight + bias[:, None] * _constant_of(features))
         if layer.bias is not None:
@@ -55,13 +57,17 @@ def start_from_class_means(trainer: StepTrainer) -> str | None:
     return f"the class means of {len(examples):,} examples"
 
 
+def _label_of(example: Example) -> Any:
+    """Ready examples may use either key."""
+    return example.get("label", example.get("labels"))
+
+
 def _sample(dataset: Any, classes: int, seed: int) -> tuple[list[Example], Counter[int]]:
     """Equally many of each class, as far as there are any; and how often each class was seen on the way."""
     quota, chosen, counts = max(_EXAMPLES // classes, _OF_EACH_CLASS), [], Counter[int]()
     for index in np.random.default_rng(seed).permutation(len(dataset))[:_SEARCHED].tolist():
-        example = dataset[index]
-        counts[example["label"]] += 1
-        if counts[example["label"]] <= quota:
+        counts[label := _label_of(example := dataset[index])] += 1
+        if counts[label] <= quota:
             chosen.append(example)
         if len(chosen) == quota * classes:
             break

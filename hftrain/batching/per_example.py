@@ -48,7 +48,9 @@ class ExampleTrainer(StepTrainer):
 
     def headline(self, scores: dict[str, float], held_out: int) -> Headline | None:
         point = self.starting_point
-        if not point or point.metric == "loss" or f"eval_{point.metric}" not in scores or not self.scored:
+        # A user's subclass may guess and measure in its own way, which the baseline would not fit.
+        is_ours = all(method.__module__.startswith("hftrain.") for method in (self.guesses, self.measures))
+        if not (point and is_ours and self.scored) or point.metric == "loss":
             return super().headline(scores, held_out)
         constant = self.constant_guess([label for label, _ in self.scored])
         return Headline.of_measures(point.metric, point.greater_is_better, self.measures, self.scored, constant)

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import TrainerCallback
 
 from hftrain.evaluation.reply_metrics import ReplyMetrics
 from hftrain.generation.sampling import Reply
 from hftrain.headline import Headline
-from hftrain.runs.review import PARTS, Estimate, add_estimate
+from hftrain.runs.review import PARTS, Estimate, add_estimate, only_a_warning
 from hftrain.traits import Traits
 
 _MOST_CONFUSED = 10
@@ -21,6 +22,14 @@ def estimate_of(
     trainer: Any, scores: dict[str, Any], metrics: ReplyMetrics | None, replies: Sequence[Reply], held_out: int
 ) -> Estimate | None:
     """Of the evaluation that the Trainer has just made. It needs no other rank."""
+    with only_a_warning("This evaluation's confidence interval"):
+        return _estimate(trainer, scores, metrics, replies, held_out)
+    return None
+
+
+def _estimate(
+    trainer: Any, scores: dict[str, Any], metrics: ReplyMetrics | None, replies: Sequence[Reply], held_out: int
+) -> Estimate | None:
     headline = metrics.headline(replies) if metrics and replies else None
     headline = headline or (trainer.headline(scores, held_out) if isinstance(trainer, Traits) else None)
     headline = headline or Headline("loss", False, held_out)
@@ -37,6 +46,8 @@ def estimate_of(
         standard_error=headline.standard_error,
         baseline=headline.baseline._asdict() if headline.baseline else None,
     )
+    if headline.starts_tied:
+        estimate["starts_tied"] = True
     if headline.classes:
         totals = Counter(true for true, _ in headline.classes)
         mistakes = Counter(pair for pair in sorted(headline.classes) if pair[0] != pair[1])
@@ -52,9 +63,8 @@ def _without_each_part(headline: Headline) -> list[float]:
     """A jackknife. It suits any measure, and two evaluations' values differ by part as their examples do."""
     if not headline.score or headline.count < PARTS:
         return []
-    values = [
-        float(headline.score([at for at in range(headline.count) if at % PARTS != part])) for part in range(PARTS)
-    ]
+    parts = np.random.default_rng(0).permutation(headline.count) % PARTS  # A file's rows may take turns by class.
+    values = [float(headline.score(np.flatnonzero(parts != part).tolist())) for part in range(PARTS)]
     return values if all(map(math.isfinite, values)) else []
 
 

@@ -89,13 +89,25 @@ def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[
     if are_entities(entities := described.get("entities")):
         return {"prompt": described["text"], "reference": str(described.get("label", "")), "entities": entities}
     if (label := described.get("label")) is not None:
-        return {"prompt": "\n".join(words(ids) for ids, _ in sequences), "reference": str(label)}
+        texts = _as_written(record) or [words(ids) for ids, _ in sequences]
+        return {"prompt": "\n".join(texts), "reference": ", ".join(label) if _are_names(label) else str(label)}
     ids, labels = sequences[0]
     start = next((at for at, label in enumerate(labels) if label != IGNORE), 0)
-    texts = {"prompt": words(ids[:start]), "reference": words(ids[start:])}
+    shown = {"prompt": words(ids[:start]), "reference": words(ids[start:])}
     if record and (record.values or record.prompt_and_reference()[0]):
         with contextlib.suppress(BadRow, CannotPrompt):  # Then its tokens are all that is known of it.
             question = encoder.ask(record)
             if reference := encoder.prompter.whole_reference(question):
-                texts = {"prompt": question.text, "reference": reference}
-    return texts | preview_of(encoder, example)
+                shown = {"prompt": question.text, "reference": reference}
+    return shown | preview_of(encoder, example)
+
+
+def _as_written(record: Record | None) -> list[str]:
+    """A tokenizer may have changed the letter case and the spaces, and people search their file for the text."""
+    own = record and (record.values or {"text": record.text, "text_pair": record.text_pair})
+    is_plain = own and not any(own.get(name) for name in ("query", "positive", "negative"))
+    return [own[name] for name in ("text", "text_pair") if isinstance(own.get(name), str)] if own and is_plain else []
+
+
+def _are_names(label: Any) -> bool:
+    return isinstance(label, list) and all(isinstance(name, str) for name in label)

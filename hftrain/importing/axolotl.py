@@ -128,7 +128,7 @@ def _carry_data(books: Conversion) -> None:
         books.carry("val_set_size", "data.eval_fraction")
     books.unsupported("val_set_size", "give data.eval_fraction a share of the rows")
     books.carry("sequence_len", "data.max_length", 512)
-    books.carry("shuffle_merged_datasets", "data.shuffle")
+    books.not_needed("shuffle_merged_datasets", "each epoch is shuffled; data.shuffle=false keeps the files' order")
     if books.take("train_on_inputs"):
         books.settings["data.train_on"] = "everything"
     too_long = {"drop": "drop", "truncate": "truncate", "raise": "error"}

@@ -1,6 +1,7 @@
 """What all three tools take from transformers' `TrainingArguments`, and from the `datasets` library."""
 
 import dataclasses
+from pathlib import Path
 from typing import Any
 
 from transformers.trainer_utils import SchedulerType
@@ -109,6 +110,9 @@ def hub_sources(entry: Conversion, path: Any) -> list[dict[str, Any]]:
 def carry_the_rest(books: Conversion) -> None:
     """The keys that mean the same in the method's own arguments are passed on."""
     books.carry_all(_RENAMED)
+    if any(Path(str(folder := books.settings.get("output_dir"))).glob("*")):
+        books.settings["output_dir"] = f"{str(folder).rstrip('/')}-hftrain"
+        books.check("Their output_dir holds files, whose run hftrain would continue. So it has a new name.")
     if isinstance(books.left.get("resume_from_checkpoint"), str):
         books.carry("resume_from_checkpoint", "resume_from")
     books.not_needed("resume_from_checkpoint auto_resume_from_checkpoints", "the same command continues a run")

@@ -30,7 +30,6 @@ _RENAMED = {
     "dataset_streaming": "data.streaming",
     "streaming": "data.streaming",
     "dataset_text_field": "data.columns.text",
-    "shuffle_dataset": "data.shuffle",
     "max_seq_length": "data.max_length",
 }
 _LORA = {"lora_modules_to_save": "peft.modules_to_save", "use_rslora": "peft.use_rslora", "use_dora": "peft.use_dora"}
@@ -65,8 +64,15 @@ def convert(books: Conversion) -> None:
         carry_rewards(books)
         completions = books.settings["args.num_generations"] = books.count("num_generations", 8)
         books.carry("max_prompt_length", "data.max_length")
+        books.carry("shuffle_dataset", "data.shuffle")
     else:
-        books.carry("max_length", "data.max_length", 1024)
+        books.not_needed("shuffle_dataset", "TRL shuffles each epoch either way, as hftrain does")
+        has_no_limit = "max_length" in books.notes.unneeded.get("it has no value", ())
+        books.carry("max_length", "data.max_length", None if has_no_limit else 1024)
+        if has_no_limit:
+            books.check(
+                "max_length was null. hftrain's limit is the model's context, up to 4,096: see data.max_length."
+            )
         books.default("data.overflow", "drop" if method == "reward" else "truncate")
     if method == "sft":
         _carry_mask(books)
@@ -93,6 +99,8 @@ def carry_rewards(books: Conversion) -> None:
         path = f"trl.rewards.{reward}" if reward in _OWN_REWARDS else reward
         entry = {"model": path} if "/" in path else {"_target_": path, "as_messages": True}
         name = re.sub(r"\W", "_", re.split("/" if "/" in path else r"\.", path)[-1])
+        while f"trainer.rewards.{name}" in books.settings:
+            name += "_"
         books.settings[f"trainer.rewards.{name}"] = entry | ({"weight": weight} if weight != 1 else {})
     books.check(
         "as_messages gives a reward lists of messages, as TRL does for chats. Remove it if the prompts are plain text."

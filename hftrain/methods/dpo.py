@@ -54,7 +54,14 @@ class DpoTrainer(WithReference, trl.DPOTrainer):
             return super().prediction_step(*args, **kwargs)
 
     def headline(self, scores: dict[str, float], held_out: int) -> Headline:
-        return Headline("rewards/accuracies", True, held_out, is_share=True, baseline=Baseline("tossing a coin", 0.5))
+        return Headline(
+            "rewards/accuracies",
+            True,
+            held_out,
+            is_share=True,
+            starts_tied=True,
+            baseline=Baseline("tossing a coin", 0.5),
+        )
 
 
 def _packing(module: Any, padded_forward: Callable[..., Any], kernel: str) -> Callable[..., Any]:

@@ -14,9 +14,10 @@ from hftrain.config.identity import flatten
 from hftrain.console import log
 from hftrain.reports.before_after import Scores, curve, evaluated_scores, logged_scores
 from hftrain.reports.chart import line_chart
+from hftrain.reports.finished_run import FinishedRun
 from hftrain.reports.gallery import preview_tag
 from hftrain.reports.marked_text import colour_number, pieces
-from hftrain.reports.verdict import FinishedRun, Verdict, verdict_of
+from hftrain.reports.verdict import Verdict, verdict_of
 from hftrain.rows.reasons import count_lines
 from hftrain.runs.evaluations import read_evaluations
 from hftrain.runs.folder import is_live, read_config, read_metrics, read_state

@@ -22,6 +22,10 @@ class Standing:
     after: Estimate
     before: Estimate | None
 
+    def __post_init__(self) -> None:
+        if self.before and (self.after.get("starts_tied") or self.before["metric"] != self.after["metric"]):
+            self.before = None
+
     @property
     def has_too_few(self) -> bool:
         return self.after["count"] < PARTS

@@ -170,7 +170,7 @@ class Run:
         basis = basis_of_scores(trainer, config.evaluation, config.args, record.state["data"].get("eval_fingerprint"))
         restore = Restore(trainer, start)
         checkpointing = Checkpointing(trainer, saver, self._stop, config.checkpoints, config.time_limit)
-        checkpointing.later_wins_a_tie = "metric_for_best_model" in record.state["chosen"]
+        checkpointing.later_wins_a_tie = config.auto_settings and not config.evaluation.patience
 
         def begin(max_steps: int) -> None:
             scores_since = start.manifest.get("scores_since", 0)

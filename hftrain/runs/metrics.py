@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 import time
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import TrainerCallback
 from hftrain.console import log
 from hftrain.runs import checkpoints, checksums
 from hftrain.runs.folder import METRICS, read_metrics, write_text
+from hftrain.runs.review import ESTIMATES
 from hftrain.runs.stored import Manifest
 
 EARLIER = "earlier_"
@@ -53,6 +55,8 @@ def log_mark(folder: Path) -> dict[str, Any]:
 
 def rewind_log(folder: Path, checkpoint: Path | None, manifest: Manifest) -> None:
     """Give `folder` the log as it was at the checkpoint, without what a killed start wrote after that."""
+    if checkpoint and checkpoint.parent != folder and checkpoint.with_name(ESTIMATES).is_file():
+        shutil.copyfile(checkpoint.with_name(ESTIMATES), folder / ESTIMATES)
     if not checkpoint:
         _write_log(folder, [])
     elif not repair_log(folder, checkpoint, manifest):

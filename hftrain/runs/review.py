@@ -2,10 +2,12 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
 from hftrain.console import log
+from hftrain.errors import Interrupted
 from hftrain.runs.folder import write_json
 
 ESTIMATES = "estimates.jsonl"
@@ -35,6 +37,7 @@ class Estimate(TypedDict):
     standard_error: float | None  # It may then know this.
     baseline: dict[str, Any] | None  # Its `name` and `value`.
     step: NotRequired[int]
+    starts_tied: NotRequired[bool]  # The untrained model scores by rounding alone.
     classes: NotRequired[dict[str, list[int]]]  # For each, the examples and how many of them were right.
     confused: NotRequired[list[list[Any]]]  # The commonest mistakes: the true class, the predicted one, the count.
     unfinished: NotRequired[Unfinished]
@@ -45,11 +48,24 @@ class Review(TypedDict, total=False):
 
     step: int
     usual_learning_rate: float  # What hftrain would have chosen.
+    context: int | None  # The most tokens that the model takes.
     classes: dict[str, int]  # The training examples of each.
     suspect_count: int
     suspects: list[dict[str, Any]]
     contradictions: list[list[dict[str, Any]]]
     unfinished: Unfinished
+
+
+@contextlib.contextmanager
+def only_a_warning(what: str) -> Iterator[None]:
+    """For work that nobody asked for. A user's own classes may not suit it, and that must not cost them their run."""
+    try:
+        yield
+    except (Interrupted, OSError):
+        raise
+    except Exception as error:
+        log.debug("%s", error, exc_info=True)
+        log.warning("%s is left out: %s: %s", what, type(error).__name__, error)
 
 
 def add_estimate(folder: Path, estimate: Estimate) -> None:

@@ -129,6 +129,8 @@ def test_of_equal_scores_the_later_is_the_best(classify):
     result = classify("args.learning_rate=1e-9", "args.num_train_epochs=3")
     assert len({row["eval_accuracy"] for row in read_metrics(result.output_dir) if "eval_loss" in row}) == 1
     assert read_state(result.output_dir)["final_checkpoint"] == "checkpoint-18"
+    again = hftrain.train([str(result.output_dir / "config.yaml"), f"output_dir={result.output_dir}-again"])
+    assert read_state(again.output_dir)["final_checkpoint"] == "checkpoint-18"
 
 
 def test_one_epoch_is_evaluated_four_times_if_that_is_cheap(classify, labelled):

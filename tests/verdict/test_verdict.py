@@ -10,12 +10,15 @@ import pytest
 
 import hftrain
 from hftrain.cli.main import main
-from hftrain.reports.verdict import FinishedRun, verdict_of
+from hftrain.methods.classify import ClassifyEncoder, ClassifyTrainer
+from hftrain.reports.finished_run import FinishedRun
+from hftrain.reports.verdict import verdict_of
 from hftrain.runs.folder import read_state
 from hftrain.runs.review import ESTIMATES, REVIEW
 from tests import tiny
 from tests.methods import cases
 from tests.processes import ROOT
+from tests.runs.helpers import hook
 from tests.tasks.tasks import CASES, NAMES
 
 FROM_NOTHING = ["model.new_head=random", "args.learning_rate=3e-3"]
@@ -117,6 +120,47 @@ def test_a_later_evaluation_stands_in_for_held_out_rows(classify, labelled, tmp_
     run = classify(*FROM_NOTHING, held_out=[])
     main(["evaluate", str(run.output_dir), f"data.eval={tiny.write_jsonl(tmp_path / 'new.jsonl', labelled(30, 1))}"])
     assert "\n".join(verdict(run).lines[:2]) in capsys.readouterr().out and "30 held-out" in str(verdict(run))
+    follow(verdict(run))
+
+
+def test_rows_that_were_held_out_but_not_scored(classify):
+    run = classify(*FROM_NOTHING, "args.eval_strategy=no")
+    assert verdict(run).lines[0].startswith("The final model has no held-out score")
+    follow(verdict(run))
+    assert "better than before training" in verdict(run).lines[1] and verdict(run).course == "unknown"
+
+
+def test_a_fork_knows_its_start_and_gives_a_command_that_starts_anew(classify):
+    words = ["model.new_head=random", "args.learning_rate=1e-9", "args.save_steps=6"]
+    origin = classify(*words, "args.num_train_epochs=2").output_dir
+    found = verdict(classify(*words, f"resume_from={origin / 'checkpoint-6'}", "resume_mode=fork", name="fork"))
+    assert "before training" in found.lines[1] and read_state(follow(found))["starts"][0]["step"] == 0
+
+
+def test_a_run_that_was_given_functions_gets_no_command_line(case):
+    words = [*case("classify"), "model.new_head=random", "args.learning_rate=1e-9"]
+    run = hftrain.train(words, hooks=[lambda result: None])
+    assert verdict(run).command.startswith("# In your call of hftrain.train, set args.learning_rate=")
+
+
+class Probabilities(ClassifyTrainer):
+    def guesses(self, outputs):
+        return outputs["logits"].softmax(-1)
+
+    def measures(self, labels, guesses):
+        return {"accuracy": sum(guess[label] > 0.5 for label, guess in zip(labels, guesses, strict=True)) / len(labels)}
+
+
+class Uncountable(ClassifyEncoder):
+    def count_classes(self, examples):
+        raise TypeError("these labels are lists")
+
+
+def test_a_users_own_classes_cost_no_run(classify, tmp_path):
+    own = [f"trainer._target_={__name__}.Probabilities", f"method.encoder={__name__}.Uncountable"]
+    run = classify(*own, *hook("note", path=tmp_path / "called"), "args.max_steps=2")
+    assert (tmp_path / "called").exists() and verdict(run).lines[0].startswith("The loss is")
+    assert "left out: TypeError: these labels are lists" in (run.output_dir / "train.log").read_text()
 
 
 def test_held_out_rows_that_were_trained_on_are_named(classify, labelled):
@@ -177,7 +221,8 @@ def test_every_task_has_an_interval_around_its_logged_measure(name, tmp_path):
 def test_every_other_method_is_compared_with_its_start(method, case, tmp_path):
     held_out = tiny.write_jsonl(tmp_path / "many.jsonl", cases.rows(method, 24, seed=1))
     found = verdict(hftrain.train([*case(method), f"data.eval={held_out}", "save_final_model=false"]))
-    assert "95% interval" in found.lines[0] and "before training" in found.lines[1]
+    assert "95% interval" in found.lines[0]
+    assert ("before training" in found.lines[1]) == (method != "dpo")  # There, every pair starts as a tie.
 
 
 @pytest.mark.parametrize("damage", ["", "{", "[]", '{"step": 60}\n{"step"'])

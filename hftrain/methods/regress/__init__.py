@@ -97,6 +97,10 @@ class RegressEncoder(Encoder):
         scores = self.scale.scores(outputs[0]["logits"]).tolist()
         return {"prediction": scores if len(scores) > 1 else scores[0]}
 
+    @property
+    def least_suspect_loss(self) -> float:
+        return 4.0  # The model is two standard deviations off.
+
     def describe(self, example: Example) -> dict[str, Any]:
         scores = example["label"]
         label = dict(zip(self.names, scores, strict=True)) if len(scores) > 1 else scores[0]

@@ -1,0 +1,58 @@
+"""Which way a run went. docs/verdict.md has the rules."""
+
+from statistics import fmean
+from typing import Literal
+
+from hftrain.reports.before_after import curve
+from hftrain.reports.finished_run import FinishedRun
+from hftrain.reports.intervals import gain
+
+Course = Literal["unknown", "harmed", "learnt nothing", "overfitted", "still improving", "levelled off"]
+
+
+def course_of(run: FinishedRun) -> Course:
+    standing = run.standing
+    over_before, over_baseline = (standing.over_before, standing.over_baseline) if standing else (None, None)
+    if not standing or not (over_before or over_baseline):
+        return "learnt nothing" if run.loss_has_fallen is False and run.last_step > 1 else "unknown"
+    if run.is_flattered:
+        return "unknown"
+    trained = [each for step, each in run.estimates.items() if step]
+    sign = 1 if standing.after["greater_is_better"] else -1
+    best = max(trained, key=lambda each: sign * each["value"], default=None)
+    has_got_worse = best and (fall := gain(best, trained[-1])) and fall.sign > 0
+    was_good = best and standing.before and (rise := gain(best, standing.before)) and rise.sign > 0
+    if has_got_worse and run.loss_has_fallen and (was_good or not standing.before):
+        return "overfitted"
+    if over_before and over_before.sign < 0:
+        return "harmed"
+    if over_baseline and over_baseline.sign <= 0 and not (over_before and over_before.sign > 0 and _is_rising(run)):
+        return "learnt nothing"
+    if over_before and not over_before.sign:  # A good start on few rows leaves little room for a clear gain.
+        return "unknown" if run.loss_has_fallen and over_baseline else "learnt nothing"
+    if _is_rising(run):
+        return "still improving"
+    # Only paired scores could have shown a small gain.
+    return "levelled off" if sum(bool(each["without_part"]) for each in trained) >= 2 else "unknown"
+
+
+def _is_rising(run: FinishedRun) -> bool:
+    """The rate falls to zero, so every curve is flat at its very end. The last third must still show a real gain."""
+    earlier = [each for step, each in run.estimates.items() if 0 < step <= 0.76 * run.last_step]
+    if not earlier or not (last := run.estimates.get(run.last_step)) or run.final_step != run.last_step:
+        return False
+    sign = 1 if last["greater_is_better"] else -1
+    before = max(earlier, key=lambda each: sign * each["value"])
+    start = (last["baseline"] or next(iter(run.estimates.values())))["value"]
+    is_large = abs(last["value"] - before["value"]) > 0.02 * abs(last["value"] - start)
+    return bool(is_large and (late := gain(last, before)) and late.sign > 0)
+
+
+def best_step(run: FinishedRun) -> int:
+    sign = 1 if run.estimates[max(run.estimates)]["greater_is_better"] else -1
+    return max(filter(None, run.estimates), key=lambda step: (sign * run.estimates[step]["value"], step))
+
+
+def cut_completions(run: FinishedRun) -> float:
+    shares = [share for _, share in curve(run.rows, "completions/clipped_ratio")]
+    return fmean(shares[len(shares) // 2 :]) if shares else 0.0

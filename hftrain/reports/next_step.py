@@ -1,0 +1,71 @@
+"""The one thing to try after a run, as advice and a command."""
+
+import shlex
+
+from hftrain.reports.course import Course, best_step, cut_completions
+from hftrain.reports.finished_run import FinishedRun
+from hftrain.runs.folder import CONFIG
+
+_FEW_STEPS = 100
+
+
+def next_step(run: FinishedRun, course: Course) -> tuple[str, str]:
+    """The first that applies."""
+    return _mend_lengths(run) or _mend_training(run, course) or _mend_held_out(run) or _use_it(run)
+
+
+def _mend_lengths(run: FinishedRun) -> tuple[str, str] | None:
+    cut, examples = run.unfinished, run.data.get("examples", 0)
+    if cut_completions(run) >= 0.5:
+        longer = 2 * run.settings.get("args.max_completion_length", 256)
+        return "Next, give the completions more room:", run.again(f"args.max_completion_length={longer}")
+    length, context = run.data.get("max_length", 0), run.review.get("context") or 0
+    if run.data.get("counts", {}).get("truncated", 0) >= 0.2 * examples > 0 and length < context:
+        return "Next, keep more of each row:", run.again(f"data.max_length={min(4 * length, context)}")
+    if cut and cut["count"] >= 0.2 * cut["of"] and cut["limit"] <= cut["longest_reference"]:
+        return "Next, score whole replies:", run.command("evaluate", "evaluation.max_new_tokens=null")
+    return None
+
+
+def _mend_training(run: FinishedRun, course: Course) -> tuple[str, str] | None:
+    rate, usual = run.settings.get("args.learning_rate"), run.review.get("usual_learning_rate")
+    has_failed, cut = course in ("harmed", "learnt nothing"), run.unfinished
+    if (has_failed or course == "still improving") and rate is not None and usual and not usual / 4 < rate < 4 * usual:
+        return "Next, try the rate that suits this model:", run.again(f"args.learning_rate={usual:g}")
+    if course == "learnt nothing" and run.loss_has_fallen:
+        return "Next, check that each row's answer belongs to its input:", shlex.join(
+            ["hftrain", "inspect", str(run.folder / CONFIG)]
+        )
+    if course == "harmed" and rate:
+        return "Next, try a lower rate:", run.again(f"args.learning_rate={rate / 4:.2g}")
+    if has_failed and run.last_step < _FEW_STEPS:
+        return "Next, give it more steps:", run.again(run.length(_FEW_STEPS / run.last_step + 1))
+    if has_failed and rate:
+        return "Next, try a higher rate:", run.again(f"args.learning_rate={rate * 3:.2g}")
+    if course == "overfitted" and run.final_step != best_step(run):
+        return "Next, train for less long:", run.again(run.length(best_step(run) / run.last_step))
+    if course == "still improving" or (cut and cut["count"] >= 0.2 * cut["of"]):
+        return "Next, train on for as long again:", run.again(run.length(2), is_new=False)
+    return None
+
+
+def _mend_held_out(run: FinishedRun) -> tuple[str, str] | None:
+    standing, examples = run.standing, run.data.get("examples", 0)
+    if standing and not (standing.has_too_few or run.is_flattered):
+        return None
+    if not standing and run.has_held_out_rows:
+        return "Next, score it:", run.command("evaluate")
+    if run.has("data.train") and not run.data.get("streaming") and examples >= 100:
+        share = min(max(round(500 / examples, 2), 0.01), 0.2)
+        cleared = ["data.eval=null"] * run.has("data.eval")
+        return "Next, hold out enough rows to tell:", run.again(*cleared, f"data.eval_fraction={share:g}")
+    advice = "Next, put 50 or more rows that it has not seen in a file, and score it on those:"
+    return advice, run.command("evaluate", "data.eval=FILE")
+
+
+def _use_it(run: FinishedRun) -> tuple[str, str]:
+    if run.review.get("suspects") or run.review.get("contradictions"):
+        return "Next, mend the rows that the report lists:", run.command("report")
+    if run.is_from_evaluate:
+        return "Next, see the worst mistakes in the report:", run.command("report")
+    return "Next, see its worst mistakes:", f"{run.command('evaluate')} && {run.command('report')}"
