@@ -70,9 +70,7 @@ def convert(books: Conversion) -> None:
         has_no_limit = "max_length" in books.notes.unneeded.get("it has no value", ())
         books.carry("max_length", "data.max_length", None if has_no_limit else 1024)
         if has_no_limit:
-            books.check(
-                "max_length was null. hftrain's limit is the model's context, up to 4,096: see data.max_length."
-            )
+            books.check("max_length was null. data.max_length is by default the model's context, up to 4,096.")
         books.default("data.overflow", "drop" if method == "reward" else "truncate")
     if method == "sft":
         _carry_mask(books)

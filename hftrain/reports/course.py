@@ -6,6 +6,7 @@ from typing import Literal
 from hftrain.reports.before_after import curve
 from hftrain.reports.finished_run import FinishedRun
 from hftrain.reports.intervals import gain
+from hftrain.reports.standing import Standing
 
 Course = Literal["unknown", "harmed", "learnt nothing", "overfitted", "still improving", "levelled off"]
 
@@ -21,8 +22,9 @@ def course_of(run: FinishedRun) -> Course:
     sign = 1 if standing.after["greater_is_better"] else -1
     best = max(trained, key=lambda each: sign * each["value"], default=None)
     has_got_worse = best and (fall := gain(best, trained[-1])) and fall.sign > 0
-    was_good = best and standing.before and (rise := gain(best, standing.before)) and rise.sign > 0
-    if has_got_worse and run.loss_has_fallen and (was_good or not standing.before):
+    peak = best and Standing(best, standing.before if standing.before is run.estimates.get(0) else None)
+    was_good = peak and all(lead.sign > 0 for lead in (peak.over_before, peak.over_baseline) if lead)
+    if has_got_worse and run.loss_has_fallen and was_good:
         return "overfitted"
     if over_before and over_before.sign < 0:
         return "harmed"

@@ -39,7 +39,9 @@ def gain(after: Estimate, before: Estimate) -> Interval | None:
     difference = sign * (after["value"] - before["value"])
     if after["without_part"] and before["without_part"]:
         by_part = [one - another for one, another in zip(after["without_part"], before["without_part"], strict=True)]
-        return _around(difference, _jackknife(by_part) + 1e-6 * abs(before["value"]))  # Rounding is no gain.
+        # Rounding is no gain, and a share is unsure by a few examples even where all of them agree.
+        least = 2 / after["count"] if after["is_share"] else 1e-6 * abs(before["value"])
+        return _around(difference, math.hypot(_jackknife(by_part), least))
     return own and other and _around(difference, math.hypot(own.high - own.low, other.high - other.low) / 2)
 
 

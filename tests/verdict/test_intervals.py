@@ -44,6 +44,11 @@ def test_95_in_100_hold_the_true_gain(count):
     assert 0.92 < held / 400 < 0.98
 
 
+def test_a_gain_on_every_example_is_not_certain():
+    low, high = gain(estimate(np.ones(40), is_share=True), estimate(np.zeros(40), is_share=True))
+    assert 0.9 < low < 1 < high
+
+
 def test_fewer_than_20_examples_give_none():
     assert interval_of(estimate(np.ones(19), is_share=True)) is None
 
