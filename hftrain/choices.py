@@ -78,6 +78,8 @@ class Choices:
             args.eval_strategy, args.eval_steps = IntervalStrategy.STEPS, math.ceil(steps / _EVALUATIONS)
         if "load_best_model_at_end" in given:
             return
+        if point.metric == "reward" and self.config.evaluation.patience and not args.metric_for_best_model:
+            return  # Patience watches the loss, and GRPO's does not say which checkpoint is the best.
         self._choose("load_best_model_at_end", True, "since there are held-out rows")
         if not args.metric_for_best_model:
             metric, is_greater = self._metric(point)

@@ -17,6 +17,11 @@ _LATER_METRICS = ("rouge1", "rouge2", "rougeL", "tool_calls")
 _LIBRARIES = dict.fromkeys(("chrf", "bleu"), "sacrebleu") | dict.fromkeys(("rouge1", "rouge2", "rougeL"), "rouge_score")
 
 
+def is_an_error(metric: str) -> bool:
+    """Whether it is one of hftrain's measures that are better low. transformers knows that only of a loss."""
+    return metric.endswith("rmse") or metric.rpartition("_")[2] in ("wer", "cer", "kl")
+
+
 class EvaluationConfig(Section):
     metrics: list[str] = []
     """Scores of generated replies, such as `exact_match`, `chrf`, `bleu` or `rougeL`. evaluation.md has all."""

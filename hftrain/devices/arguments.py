@@ -11,6 +11,7 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from hftrain.config.checkpointing import saving_arguments
 from hftrain.config.credentials import keep_credentials_unsaved
+from hftrain.config.evaluation import is_an_error
 from hftrain.config.schema import Config
 from hftrain.config.targets import locate
 from hftrain.console import log
@@ -56,7 +57,7 @@ def training_arguments(config: Config, splits_steps: bool) -> Any:
         values = {name: value for name, value in values.items() if not name.startswith(_WORKER_ARGS)}
     # Whether there is eval data is known only later, and the process group must exist before then.
     values.setdefault("eval_strategy", "steps" if "eval_steps" in given else "epoch")
-    if str(given.get("metric_for_best_model")).endswith("rmse"):  # transformers knows only a loss to be better low.
+    if is_an_error(str(given.get("metric_for_best_model"))):
         values.setdefault("greater_is_better", False)
     values |= saving_arguments(config.args) | {"output_dir": config.output_dir, "seed": config.seed}
     if engine_name(values) == "fsdp":

@@ -147,7 +147,8 @@ def load_weights(
     if trainable:
         new_weights = {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
         kind.start_head(model, new_weights)
-        model.new_weights = set() if adapter else new_weights  # An adapter brings its own head.
+        brings_a_head = adapter and adapter_config(adapter, revision).get("task_type") != "CAUSAL_LM"
+        model.new_weights = set() if brings_a_head else new_weights
     if adapter:
         model = _with_adapter(model, kind, adapter, revision, trainable)
     if trainable:

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from hftrain.config.evaluation import is_an_error
 from hftrain.config.identity import flatten
 from hftrain.console import log
 from hftrain.errors import UserError, did_you_mean
@@ -15,7 +16,7 @@ from hftrain.runs.folder import STATE, is_live, read_config, read_metrics, read_
 from hftrain.runs.secrets import redact
 
 _NOT_COMPARED = ("output_dir", "resume", "accept_changes", "time_limit", "tracking.", "slurm.")
-_LOWER_IS_BETTER = ("loss", "perplexity", "error", "rmse")
+_LOWER_IS_BETTER = ("loss", "perplexity", "error")
 
 
 def list_runs(root: Path, metric: str | None = None) -> list[dict[str, Any]]:
@@ -89,7 +90,7 @@ def _greater_is_better(metric: str, configs: list[dict[str, Any]]) -> bool:
     for config in configs:
         if _chosen_metric(config) == metric and config.get("args.greater_is_better") is not None:
             return bool(config["args.greater_is_better"])
-    return not metric.endswith(_LOWER_IS_BETTER)
+    return not (metric.endswith(_LOWER_IS_BETTER) or is_an_error(metric))
 
 
 def print_runs(entries: list[dict[str, Any]]) -> None:

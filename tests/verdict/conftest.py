@@ -4,7 +4,7 @@ import pytest
 
 import hftrain
 from tests import tiny
-from tests.methods.conftest import broken_and_whole, case, tiny_bert  # noqa: F401
+from tests.methods.conftest import broken_and_whole, case, sft_adapter, tiny_bert  # noqa: F401
 from tests.publish.conftest import hub  # noqa: F401
 
 CLASSES = {"colour": tiny.WORDS[:3], "animal": tiny.WORDS[3:6], "number": tiny.WORDS[6:9]}

@@ -74,6 +74,14 @@ def test_what_the_user_sets_wins(word, name, value, tiny_bert, labelled, tmp_pat
     assert getattr(job.args, name) == value and name not in job.chosen
 
 
+@pytest.mark.parametrize(
+    ("metric", "is_greater"), [("wer", False), ("eval_cer", False), ("kl", False), ("answer", True)]
+)
+def test_an_error_rate_that_the_user_names_is_better_low(metric, is_greater, case):
+    job = plan_job(load_config([*case("classify"), f"args.metric_for_best_model={metric}"]))
+    assert job.args.greater_is_better == is_greater
+
+
 def test_a_method_file_of_the_users_own_keeps_its_rate(tiny_bert, labelled, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "cfgs/method").mkdir(parents=True)

@@ -72,6 +72,12 @@ def test_a_trained_head_is_left_alone(peft, classify):
     assert "New head" not in (again.output_dir / "train.log").read_text()
 
 
+@pytest.mark.parametrize("peft", ["none", "lora"])
+def test_a_chat_models_adapter_brings_no_head(peft, classify, sft_adapter):
+    run = classify(*ONE_STEP, f"model.name={sft_adapter}", f"peft={peft}")
+    assert first(run) > 0.85 and hftrain.evaluate(run.output_dir, base=False)["eval_accuracy"] == first(run)
+
+
 def test_a_stream_says_that_its_head_is_random(classify):
     log = (classify(*ONE_STEP, "data.streaming=true").output_dir / "train.log").read_text()
     assert "starts from random weights, because class means need data that is not streamed" in log
