@@ -65,7 +65,7 @@ def _mend_held_out(run: FinishedRun) -> tuple[str, str] | None:
 
 def _use_it(run: FinishedRun) -> tuple[str, str]:
     if run.review.get("suspects") or run.review.get("contradictions"):
-        return "Next, mend the rows that the report lists:", run.command("report")
+        return "Next, check the rows that the report lists:", run.command("report")
     if run.is_from_evaluate:
         return "Next, see the worst mistakes in the report:", run.command("report")
     return "Next, see its worst mistakes:", f"{run.command('evaluate')} && {run.command('report')}"
