@@ -47,6 +47,7 @@ def test_every_check_passes(tmp_path):
     assert {name.split("/")[0] for name in checks} == kinds
 
 
+@pytest.mark.slow
 def test_faults_are_found_and_a_crash_costs_one_check(tmp_path):
     expected = {
         "gradients/lora/bf16": "The gradient is off",

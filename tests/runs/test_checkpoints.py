@@ -65,7 +65,7 @@ def test_a_lost_run_json_is_rebuilt(train, interrupt, out, unbroken):
 
 def test_a_full_disk_costs_no_earlier_checkpoint(train, out):
     with pytest.raises(OSError, match="No space"):
-        train("args.save_steps=2", "args.save_total_limit=1", *at(4, "full_disk"))
+        train("args.save_steps=2", "args.save_total_limit=1", "args.load_best_model_at_end=false", *at(4, "full_disk"))
     assert saved_steps(out) == [2] and not checkpoints.why_broken(out / "checkpoint-2")
 
 
@@ -128,7 +128,7 @@ def test_nan_in_fp16_names_a_remedy_that_a_t4_has(fp16):
 @pytest.mark.parametrize(("step", "message"), [(3, "loss is NaN or infinite at step 4"), (4, "weights are NaN")])
 def test_nan_stops_the_run_and_is_never_saved(train, out, step, message):
     with pytest.raises(HftrainError, match=message) as caught:
-        train("args.save_steps=2", *at(step, "nan_weights"))
+        train("args.save_steps=2", "args.load_best_model_at_end=false", *at(step, "nan_weights"))
     assert caught.value.exit_code == 1 and folder.read_state(out)["status"] == "failed"
     assert saved_steps(out) == [2] and not (out / "final").exists()
     assert all(tensor.isfinite().all() for tensor in weights(out / "checkpoint-2").values())

@@ -71,7 +71,7 @@ def test_an_unreadable_checkpoint_is_set_aside(train, interrupt, out, unbroken, 
         return real_open(path, *args, **kwargs)
 
     monkeypatch.setattr(Path, "open", failing_open)
-    train()
+    train("args.load_best_model_at_end=false")  # Or step 3 would be saved again.
     assert (out / "broken-checkpoint-3" / name).is_file() and same_weights(out / "final", unbroken / "final")
 
 

@@ -52,6 +52,7 @@ def predictions(model, rows):
 
 
 @every_task
+@pytest.mark.slow_after(3)
 def test_it_learns_and_what_was_trained_is_what_is_served(name, job, hub):
     case, longer = CASES[name], ["args.max_steps=24", "args.eval_on_start=true", "args.eval_steps=24"]
     result = hftrain.train([*job(name), *longer, "model.new_head=random", *case.learning, f"hub.repo={name}"])

@@ -157,6 +157,7 @@ def test_a_model_without_one_score_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("base", "peft"), [("scorer", "none"), ("prompted", "lora"), ("three labels", "lora"), ("decoder", "lora")]
 )
+@pytest.mark.slow_after(1)
 def test_the_activation_prompt_and_length_are_kept_and_served(base, peft, scorer, tmp_path):
     model = tmp_path / "base"
     if base == "prompted":

@@ -214,6 +214,7 @@ def test_a_whisper_for_english_alone_has_no_language_token(job, tmp_path):
 @pytest.mark.parametrize(
     "more", [["peft=lora", "args.activation_checkpointing=true"], ["peft=qlora"], ["args.bf16=true"]], ids=" ".join
 )
+@pytest.mark.slow_after(1)
 def test_leaner_ways_lower_the_loss(name, more, job):
     result = hftrain.train([*job(name), *more, "args.eval_on_start=true"])
     losses = [row["eval_loss"] for row in read_metrics(result.output_dir) if "eval_loss" in row]

@@ -87,6 +87,7 @@ def assert_same_step(words, base, chats, *more):
     ("seed", "setting"),
     [(0, "packing.token_budget=4096"), (1, "packing.token_budget=24"), (2, "packing.enabled=false")],
 )
+@pytest.mark.slow_after(3)
 def test_the_loss_and_the_gradients_are_those_of_transformers(family, seed, setting, words, model_of, capsys):
     assert_same_step(words(family), model_of(family), random_chats(seed), setting, "model.vision_tuning=trained")
     way = "a pass of its own" if seed == 2 else "rows are padded" if family == "gemma3" else "tokens are computed once"

@@ -122,7 +122,8 @@ def test_the_stored_config_and_the_first_command_continue_each_other(classify, t
 
 def test_a_plain_trainers_checkpoint_keeps_its_schedule(classify, tmp_path):
     classify("args.max_steps=2", name="plain")
-    (tmp_path / "plain/checkpoint-2/complete.json").unlink()
+    for name in ("checkpoint-2/complete.json", "run.json"):
+        (tmp_path / "plain" / name).unlink()
     state = read_state(classify(f"resume_from={tmp_path / 'plain/checkpoint-2'}").output_dir)
     assert state["step"] == 18 and "warmup_steps" not in state["chosen"]
 
