@@ -135,6 +135,10 @@ class Encoder:
         trained = [decode(self.tokenizer, ids) for sequence in sequences for keep, ids in runs(*sequence) if keep]
         return example | {"text": text, "trained": trained}
 
+    def answer_sequences(self, example: Example) -> range:
+        """For pages: which of its `sequences` are its answer, if it has no label and no trained tokens."""
+        return range(0)
+
     def readable(self, example: Example) -> Example:
         """The example as people are shown it, without the hundreds of tokens that stand for a picture."""
         return example

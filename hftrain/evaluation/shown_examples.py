@@ -88,6 +88,8 @@ def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[
 
     if are_entities(entities := described.get("entities")):
         return {"prompt": described["text"], "reference": str(described.get("label", "")), "entities": entities}
+    if answers := encoder.answer_sequences(example):
+        return {"prompt": words(sequences[0][0]), "reference": "\n".join(words(sequences[at][0]) for at in answers)}
     if (label := described.get("label")) is not None:
         texts = _as_written(record) or [words(ids) for ids, _ in sequences]
         return {"prompt": "\n".join(texts), "reference": ", ".join(label) if _are_names(label) else str(label)}

@@ -45,7 +45,7 @@ def _is_rising(run: FinishedRun) -> bool:
         return False
     sign = 1 if last["greater_is_better"] else -1
     before = max(earlier, key=lambda each: sign * each["value"])
-    start = (last["baseline"] or next(iter(run.estimates.values())))["value"]
+    start = next(iter(run.estimates.values()))["value"]
     is_large = abs(last["value"] - before["value"]) > 0.02 * abs(last["value"] - start)
     return bool(is_large and (late := gain(last, before)) and late.sign > 0)
 

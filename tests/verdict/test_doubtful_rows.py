@@ -144,6 +144,7 @@ def test_rows_that_contradict_each_other(method, tiny_llama, tiny_bert, tmp_path
     row, change = CONFLICTS[method]
     field = next(iter(row))
     other = row | {field: ["cat", "two"] if field == "tokens" else "cat two"}
+    other |= {"price": 3} if method == "regress" else {}
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", [other, row, other, row, row | change])
     words = (
         CASES[method].words(tmp_path, tiny_bert)
@@ -154,6 +155,26 @@ def test_rows_that_contradict_each_other(method, tiny_llama, tiny_bert, tmp_path
     (group,) = review(run)["contradictions"]
     assert [each["place"] for each in group] == [f"{path}, line 2", f"{path}, line 5"]
     assert group[0]["reference"] != group[1]["reference"] or method == "tag"
+
+
+def test_ratings_that_differ_a_little_contradict_nothing(tiny_bert, tmp_path):
+    rows = [{"text": text, "score": score} for text, score in (("red", 1), ("red", 1.2), ("cat", 5), ("cat", 4.5))]
+    run = hftrain.train(
+        ["method=regress", f"model.name={tiny_bert}", f"output_dir={tmp_path}", "args.max_steps=1"], train_data=rows
+    )
+    assert review(run)["contradictions"] == []
+
+
+def test_a_querys_answer_is_shown_as_its_positive(tiny_bert, tmp_path):
+    rows = [
+        {"query": "red", "positive": "cat", "negative": "one"},
+        {"query": "blue", "positive": "dog", "negative": "two"},
+    ]
+    run = hftrain.train(
+        ["method=embed", f"model.name={tiny_bert}", f"output_dir={tmp_path}", "args.max_steps=1"], train_data=rows
+    )
+    worst = hftrain.evaluate(run.output_dir, eval_data=rows, base=False)["worst"]
+    assert {(row["prompt"], row["reference"]) for row in worst} == {("red", "cat"), ("blue", "dog")}
 
 
 def test_long_answers_and_documents_contradict_nothing(tiny_llama, tmp_path):

@@ -125,6 +125,9 @@ class EmbedEncoder(SearchEncoder):
         """A query may have other positives in another row."""
         return None if example["positives"] else (example["texts"], [example["label"], example["score"]])
 
+    def answer_sequences(self, example: Example) -> range:
+        return range(1, 1 + example["positives"])
+
     def describe(self, example: Example) -> dict[str, Any]:
         positives, label = example["positives"], example["label"]
         if positives:

@@ -97,6 +97,13 @@ class RegressEncoder(Encoder):
         scores = self.scale.scores(outputs[0]["logits"]).tolist()
         return {"prediction": scores if len(scores) > 1 else scores[0]}
 
+    def claim(self, example: Example) -> tuple[Any, Any] | None:
+        """Ratings always differ a little, so a row says only that its first score is clearly high, or clearly low."""
+        if not self.scale.layer:
+            return None
+        lead = (example["label"][0] - self.scale.offsets[0]) / self.scale.factors[0]
+        return (example["input_ids"], lead > 0) if abs(lead) > 0.5 else None
+
     @property
     def least_suspect_loss(self) -> float:
         return 4.0  # The model is two standard deviations off.
