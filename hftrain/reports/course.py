@@ -5,7 +5,7 @@ from typing import Literal
 
 from hftrain.reports.before_after import curve
 from hftrain.reports.finished_run import FinishedRun
-from hftrain.reports.intervals import gain
+from hftrain.reports.intervals import Interval, gain
 from hftrain.reports.standing import Standing
 
 Course = Literal["unknown", "harmed", "learnt nothing", "overfitted", "still improving", "levelled off"]
@@ -34,20 +34,29 @@ def course_of(run: FinishedRun) -> Course:
         return "unknown" if run.loss_has_fallen and over_baseline else "learnt nothing"
     if _is_rising(run):
         return "still improving"
-    # Only paired scores could have shown a small gain.
-    return "levelled off" if sum(bool(each["without_part"]) for each in trained) >= 2 else "unknown"
+    return "levelled off" if _is_level(run) else "unknown"
+
+
+def _late_gain(run: FinishedRun) -> Interval | None:
+    """As a share of the whole gain. The rate falls to zero, so every curve is flat at its very end."""
+    earlier = [each for step, each in run.estimates.items() if 0 < step <= 0.76 * run.last_step]
+    if not earlier or not (last := run.estimates.get(run.last_step)):
+        return None
+    sign = 1 if last["greater_is_better"] else -1
+    late = gain(last, max(earlier, key=lambda each: sign * each["value"]))
+    whole = abs(last["value"] - next(iter(run.estimates.values()))["value"])
+    return Interval(late.low / whole, late.high / whole) if late and whole else None
 
 
 def _is_rising(run: FinishedRun) -> bool:
-    """The rate falls to zero, so every curve is flat at its very end. The last third must still show a real gain."""
-    earlier = [each for step, each in run.estimates.items() if 0 < step <= 0.76 * run.last_step]
-    if not earlier or not (last := run.estimates.get(run.last_step)) or run.final_step != run.last_step:
-        return False
-    sign = 1 if last["greater_is_better"] else -1
-    before = max(earlier, key=lambda each: sign * each["value"])
-    start = next(iter(run.estimates.values()))["value"]
-    is_large = abs(last["value"] - before["value"]) > 0.02 * abs(last["value"] - start)
-    return bool(is_large and (late := gain(last, before)) and late.sign > 0)
+    late = _late_gain(run)
+    return bool(late and late.low > 0 and fmean(late) > 0.02 and run.final_step == run.last_step)
+
+
+def _is_level(run: FinishedRun) -> bool:
+    """Few held-out rows may show no gain only because they cannot. So may a run whose training has hardly begun."""
+    late = _late_gain(run)
+    return bool(late and late.high < 0.2 and run.loss_has_fallen is not False)
 
 
 def best_step(run: FinishedRun) -> int:

@@ -6,7 +6,7 @@ from hftrain.reports.course import Course, best_step, cut_completions
 from hftrain.reports.finished_run import FinishedRun
 from hftrain.runs.folder import CONFIG
 
-_FEW_STEPS = 100
+_SOME_STEPS, _FEW_STEPS = 20, 100
 
 
 def next_step(run: FinishedRun, course: Course) -> tuple[str, str]:
@@ -30,7 +30,8 @@ def _mend_lengths(run: FinishedRun) -> tuple[str, str] | None:
 def _mend_training(run: FinishedRun, course: Course) -> tuple[str, str] | None:
     rate, usual = run.settings.get("args.learning_rate"), run.review.get("usual_learning_rate")
     has_failed, cut = course in ("harmed", "learnt nothing"), run.unfinished
-    if (has_failed or course == "still improving") and rate is not None and usual and not usual / 4 < rate < 4 * usual:
+    is_unfinished = course == "still improving" or (run.loss_has_fallen is False and run.last_step >= _SOME_STEPS)
+    if (has_failed or is_unfinished) and rate is not None and usual and not usual / 4 < rate < 4 * usual:
         return "Next, try the rate that suits this model:", run.again(f"args.learning_rate={usual:g}")
     if course == "learnt nothing" and run.loss_has_fallen:
         return "Next, check that each row's answer belongs to its input:", shlex.join(

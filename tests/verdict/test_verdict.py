@@ -64,6 +64,11 @@ def test_a_rate_that_is_far_too_low(classify):
     assert read_state(follow(found))["metrics"]["eval_loss"] < 1.1
 
 
+def test_a_run_that_has_hardly_begun_has_not_levelled_off(classify):
+    found = verdict(classify("model.new_head=random", "args.learning_rate=1e-5"))
+    assert found.course != "levelled off" and found.advice == "Next, try the rate that suits this model:"
+
+
 def test_a_rate_that_is_far_too_high(classify):
     found = verdict(classify("args.learning_rate=1"))
     assert found.course == "harmed" and "worse than before training" in found.lines[1]
