@@ -8,7 +8,7 @@ import transformers
 from transformers.trainer_utils import IntervalStrategy, has_length
 
 from hftrain.adapting import fit_to_model
-from hftrain.choices import Choices
+from hftrain.choices import Choices, total_steps
 from hftrain.config.calling import UserFunction
 from hftrain.config.schema import Config
 from hftrain.config.section import Target
@@ -39,6 +39,10 @@ class Job:
     """That of `model.name`. Reading it again may cost a request to the Hub."""
     chosen: dict[str, Choice] = field(default_factory=dict)
     usual_rate: float = 0.0
+
+    @property
+    def steps(self) -> int:
+        return total_steps(self.args, self.data.train, self.config.train_batch_size)
 
 
 def plan_job(config: Config) -> Job:

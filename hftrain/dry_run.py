@@ -18,7 +18,7 @@ from hftrain.errors import HftrainError
 from hftrain.fit import fit_or_refuse, make_fit
 from hftrain.result import RunResult
 from hftrain.sizing import estimate_job, model_without_weights
-from hftrain.summary import as_size, describe, parameter_counts, total_steps
+from hftrain.summary import as_size, describe, parameter_counts
 
 _DEBUG_STEPS = 3
 
@@ -30,7 +30,7 @@ def dry_run(job: Job) -> RunResult:
         # Sizes come from a model without weights, since the real one may be what does not fit.
         model = build_trainer(job).model if config.model.target else model_without_weights(job.model, args)
         describe(job, model)
-        steps, (trainable, total) = total_steps(job), parameter_counts(model)
+        steps, (trainable, total) = job.steps, parameter_counts(model)
         metrics: dict[str, float] = {"steps": steps, "trainable_parameters": trainable, "parameters": total}
         if summary.get("tokens") and summary.get("examples"):
             examples = (
@@ -65,7 +65,7 @@ def dry_run(job: Job) -> RunResult:
 def debug_run(job: Job) -> RunResult:
     folder, args = Path(job.config.output_dir, "debug"), job.args
     args.output_dir, args.report_to, args.load_best_model_at_end = str(folder), [], False
-    args.max_steps, args.logging_steps = min(total_steps(job), _DEBUG_STEPS), 1
+    args.max_steps, args.logging_steps = min(job.steps, _DEBUG_STEPS), 1
     args.save_strategy, args.eval_strategy = SaveStrategy.NO, IntervalStrategy.NO
     fit_or_refuse(job)
     trainer = build_trainer(job)

@@ -4,7 +4,6 @@ from typing import Any
 
 from transformers.trainer_utils import has_length
 
-from hftrain import choices
 from hftrain.batching.model_size import parameter_count
 from hftrain.build import Job
 from hftrain.console import log
@@ -20,10 +19,6 @@ def parameter_counts(model: Any) -> tuple[int, int]:
 
 def as_size(count: float) -> str:
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
-
-
-def total_steps(job: Job) -> int:
-    return choices.total_steps(job.args, job.data.train, job.config.train_batch_size)
 
 
 def describe(job: Job, model: Any) -> None:
@@ -45,7 +40,7 @@ def describe(job: Job, model: Any) -> None:
     log.info("Data       %s", ", ".join(amounts))
     log.info(
         "Batch      %d examples a step, %s steps, learning rate %g",
-        *(config.train_batch_size, f"{total_steps(job):,}", args.learning_rate),
+        *(config.train_batch_size, f"{job.steps:,}", args.learning_rate),
     )
     for number, (name, choice) in enumerate(job.chosen.items()):
         log.info("%-10s args.%s=%s, %s", "" if number else "Chosen", name, str(choice["value"]).lower(), choice["why"])

@@ -7,6 +7,7 @@ from hftrain.reports.before_after import curve
 from hftrain.reports.finished_run import FinishedRun
 from hftrain.reports.intervals import Interval, gain
 from hftrain.reports.standing import Standing
+from hftrain.runs.review import Estimate
 
 Course = Literal["unknown", "harmed", "learnt nothing", "overfitted", "still improving", "levelled off"]
 
@@ -18,13 +19,7 @@ def course_of(run: FinishedRun) -> Course:
         return "learnt nothing" if run.loss_has_fallen is False and run.last_step > 1 else "unknown"
     if run.is_flattered:
         return "unknown"
-    trained = [each for step, each in run.estimates.items() if step]
-    sign = 1 if standing.after["greater_is_better"] else -1
-    best = max(trained, key=lambda each: sign * each["value"], default=None)
-    has_got_worse = best and (fall := gain(best, trained[-1])) and fall.sign > 0
-    peak = best and Standing(best, standing.before if standing.before is run.estimates.get(0) else None)
-    was_good = peak and all(lead.sign > 0 for lead in (peak.over_before, peak.over_baseline) if lead)
-    if has_got_worse and run.loss_has_fallen and was_good:
+    if _has_overfitted(run):
         return "overfitted"
     if over_before and over_before.sign < 0:
         return "harmed"
@@ -37,13 +32,23 @@ def course_of(run: FinishedRun) -> Course:
     return "levelled off" if _is_level(run) else "unknown"
 
 
+def _has_overfitted(run: FinishedRun) -> bool:
+    """A score that only luck had raised may fall too, so the peak must have beaten the start and the baseline."""
+    if not (run.loss_has_fallen and any(run.estimates)):
+        return False
+    peak = Standing(run.estimates[best_step(run)], run.estimates.get(0))
+    fall = gain(peak.after, run.estimates[max(run.estimates)])
+    return bool(fall and fall.sign > 0) and all(
+        lead.sign > 0 for lead in (peak.over_before, peak.over_baseline) if lead
+    )
+
+
 def _late_gain(run: FinishedRun) -> Interval | None:
     """As a share of the whole gain. The rate falls to zero, so every curve is flat at its very end."""
     earlier = [each for step, each in run.estimates.items() if 0 < step <= 0.76 * run.last_step]
     if not earlier or not (last := run.estimates.get(run.last_step)):
         return None
-    sign = 1 if last["greater_is_better"] else -1
-    late = gain(last, max(earlier, key=lambda each: sign * each["value"]))
+    late = gain(last, max(earlier, key=_merit))
     whole = abs(last["value"] - next(iter(run.estimates.values()))["value"])
     return Interval(late.low / whole, late.high / whole) if late and whole else None
 
@@ -54,14 +59,17 @@ def _is_rising(run: FinishedRun) -> bool:
 
 
 def _is_level(run: FinishedRun) -> bool:
-    """Few held-out rows may show no gain only because they cannot. So may a run whose training has hardly begun."""
+    """No clear gain is not enough: few held-out rows hide one, and so does training that has hardly begun."""
     late = _late_gain(run)
     return bool(late and late.high < 0.2 and run.loss_has_fallen is not False)
 
 
 def best_step(run: FinishedRun) -> int:
-    sign = 1 if run.estimates[max(run.estimates)]["greater_is_better"] else -1
-    return max(filter(None, run.estimates), key=lambda step: (sign * run.estimates[step]["value"], step))
+    return max(filter(None, run.estimates), key=lambda step: (_merit(run.estimates[step]), step))
+
+
+def _merit(estimate: Estimate) -> float:
+    return estimate["value"] if estimate["greater_is_better"] else -estimate["value"]
 
 
 def cut_completions(run: FinishedRun) -> float:
