@@ -5,13 +5,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import hftrain
-from hftrain import UserError
+from hftrain import UserError, choices
 from hftrain.config.checkpointing import seconds
 from hftrain.config.compose import load_config
 from hftrain.runs import folder
+from hftrain.runs.review import read_estimates
 from hftrain.runs.secrets import redact
 from tests.runs.helpers import curve, hook, same_weights
 
@@ -60,6 +62,24 @@ def test_a_run_in_format_2_continues(tmp_path, monkeypatch):
     assert (state["run_id"], [start["step"] for start in state["starts"]]) == (stored["run_id"], [0, 1])
     assert state["scores_since"] == 0 and not list(Path("run").glob("broken-*"))
     assert curve("run")[:2] == stored_curve and curve("run")[-1][0] == 4
+
+
+def test_a_run_with_chosen_settings_keeps_them_and_what_its_verdict_needs(tmp_path, monkeypatch):
+    """The fixture set no rate or length, and was stopped at step 16 of 30. Never regenerate it."""
+    shutil.copytree(FORMAT_1, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    shutil.copytree(FORMAT_1.with_name("format_2"), tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    stored, stored_curve = folder.read_state("chosen"), curve("chosen")
+    monkeypatch.setattr(choices, "_MOST_EPOCHS", 2)  # As a later release with other rules would.
+    monkeypatch.setattr(choices, "_BERT_BASE", 1)
+    first_command = ["model.name=model", "data.train=train.jsonl", "data.eval_fraction=0.25", "train_batch_size=2"]
+    hftrain.train([*first_command, "args.use_cpu=true", "output_dir=chosen"])
+    state = folder.read_state("chosen")
+    assert (state["run_id"], state["chosen"], state["step"]) == (stored["run_id"], stored["chosen"], 30)
+    assert curve("chosen")[: len(stored_curve)] == stored_curve and not list(Path("chosen").glob("broken-*"))
+    assert list(read_estimates(Path("chosen"), folder.read_metrics("chosen"))) == list(range(0, 31, 3))
+    with np.load("chosen/checkpoint-30/row_losses.npz") as saved:
+        assert saved["sums"][2].tolist() == [9] * 6  # Every epoch but the first.
 
 
 @pytest.mark.parametrize("name", ["run.json", "checkpoint-6/complete.json"])
