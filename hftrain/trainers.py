@@ -8,6 +8,7 @@ import datasets
 import torch
 from pydantic import TypeAdapter, ValidationError
 
+from hftrain.batching.row_losses import RowLosses
 from hftrain.batching.trainer import StepTrainer
 from hftrain.config.calling import UserFunction
 from hftrain.config.schema import Config
@@ -74,8 +75,10 @@ def make_trainer(config: Config, model: Any, plan: ModelPlan, args: Any, data: P
     train, held_out = data.train, list(data.eval.values())
     if isinstance(train, Stream) and not by_step:
         raise UserError(f"method={config.method.name} cannot resume a stream exactly. Remove data.streaming.")
-    if isinstance(train, Mixture) and not by_step:
-        train = train.fixed(config.seed, config.data.shuffle)
+    places = None
+    if isinstance(train, Mixture) and not by_step:  # Such a Trainer chooses the order itself, and gets the first epoch.
+        places = train.epoch_indices(0, config.seed, config.data.shuffle)
+        train = train.examples.select(places, keep_in_memory=True)
     if len(held_out) > 1:
         # Given several, a plain Trainer reports no overall loss, and TRL's metrics describe only the last.
         held_out = [data.eval if by_step or config.dataset else datasets.concatenate_datasets(held_out)]
@@ -91,7 +94,8 @@ def make_trainer(config: Config, model: Any, plan: ModelPlan, args: Any, data: P
         raise
     if isinstance(trainer, StepTrainer):
         trainer.task_encoder = data.encoder
-        trainer.row_losses.fingerprint = data.fingerprint if data.encoder else ""
+    if isinstance(row_losses := getattr(trainer, "row_losses", None), RowLosses) and data.encoder:
+        row_losses.fingerprint, row_losses.places = data.fingerprint, places
     check_engine(trainer)
     return trainer
 

@@ -22,48 +22,33 @@ _STEPS_BETWEEN_READS = 64  # Reading a loss waits for the device.
 class RowLosses(TrainerCallback):
     fingerprint = ""
     """Of the training examples. Without it nothing is kept."""
+    places: np.ndarray | None = None
+    """Among those, of the examples that the Trainer has, if it has a selection."""
 
-    def __init__(self, count: Callable[[Sequence[Example]], int]) -> None:
-        self._count = count
-        self._plan: StepPlan | None = None
-        self._order: tuple[int, np.ndarray] = (-1, np.zeros(0, int))
-        self._noted: list[tuple[np.ndarray, Tensor]] = []
+    def __init__(self, size: int = 0) -> None:
+        self._size, self._is_early = size, True
         self._unread: list[tuple[np.ndarray, np.ndarray, np.ndarray, Tensor]] = []
         self._sums = np.zeros((3, 0), np.float32)
 
-    def note(self, indices: Sequence[int] | np.ndarray, losses: Tensor) -> None:
-        """Terms of this step's loss, each with its example's position in the step."""
-        if self._plan and len(indices):
-            self._noted.append((np.asarray(indices, int), losses.detach().float().flatten()))
+    def add(self, rows: np.ndarray, counts: np.ndarray, owners: np.ndarray, losses: Tensor) -> None:
+        """Each loss is a term of the example `rows[owner]`, whose terms are divided by `counts[owner]`."""
+        if self._sums.size and not self._is_early:
+            self._unread.append((rows if self.places is None else self.places[rows], counts, owners, losses))
 
-    def forget_step(self) -> None:
-        self._noted = []
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.fingerprint and self._size:
+            saved = args.resume_from_checkpoint and read_sums(Path(args.resume_from_checkpoint), self.fingerprint)
+            self._sums = saved if isinstance(saved, np.ndarray) else np.zeros((3, self._size), np.float32)
 
-    def end_step(self, examples: Sequence[Example], step: int, max_steps: int) -> None:
-        noted, self._noted = self._noted, []
-        if not (self._plan and noted) or step < int(_UNTRAINED_SHARE * max_steps):
-            return
-        if self._order[0] != self._plan.epoch:
-            self._order = (self._plan.epoch, self._plan.order())
-        rows = self._order[1][step % len(self._plan) * self._plan.batch_size :][: len(examples)]
-        owners, losses = np.concatenate([each for each, _ in noted]), torch.cat([each for _, each in noted])
-        # A Trainer that adds examples of its own to the step has no loss for each row.
-        if len(owners) == len(losses) and owners.max() < len(rows) == len(examples):
-            self._unread.append((rows, np.array([self._count([example]) for example in examples]), owners, losses))
-
-    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any, **kwargs: Any) -> None:
-        if not (self.fingerprint and isinstance(train_dataloader, StepLoader)):
-            return
-        self._plan = train_dataloader.plan
-        saved = args.resume_from_checkpoint and read_sums(Path(args.resume_from_checkpoint), self.fingerprint)
-        self._sums = saved if isinstance(saved, np.ndarray) else np.zeros((3, len(self._plan.dataset)), np.float32)
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_early = state.global_step < int(_UNTRAINED_SHARE * state.max_steps)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._plan and state.global_step % _STEPS_BETWEEN_READS == 0:
+        if self._sums.size and state.global_step % _STEPS_BETWEEN_READS == 0:
             self._read()
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self._plan:
+        if self._sums.size:
             self._read()
         if args.should_save and self._sums.any():
             path = Path(args.output_dir, f"checkpoint-{state.global_step}", FILE)
@@ -78,6 +63,42 @@ class RowLosses(TrainerCallback):
         self._unread = []
         for rows, sums in gather_object(own):
             np.add.at(self._sums.T, rows, sums.T.astype(np.float32))
+
+
+class StepRowLosses(RowLosses):
+    """For a `StepTrainer`, whose plan says which examples a step has."""
+
+    def __init__(self, count: Callable[[Sequence[Example]], int]) -> None:
+        super().__init__()
+        self._count = count
+        self._plan: StepPlan | None = None
+        self._order: tuple[int, np.ndarray] = (-1, np.zeros(0, int))
+        self._noted: list[tuple[np.ndarray, Tensor]] = []
+
+    def note(self, indices: Sequence[int] | np.ndarray, losses: Tensor) -> None:
+        """Terms of this step's loss, each with its example's position in the step."""
+        if self._plan and len(indices):
+            self._noted.append((np.asarray(indices, int), losses.detach().float().flatten()))
+
+    def forget_step(self) -> None:
+        self._noted = []
+
+    def end_step(self, examples: Sequence[Example], step: int) -> None:
+        noted, self._noted = self._noted, []
+        if not (self._plan and noted):
+            return
+        if self._order[0] != self._plan.epoch:
+            self._order = (self._plan.epoch, self._plan.order())
+        rows = self._order[1][step % len(self._plan) * self._plan.batch_size :][: len(examples)]
+        owners, losses = np.concatenate([each for each, _ in noted]), torch.cat([each for _, each in noted])
+        # A Trainer that adds examples of its own to the step has no loss for each row.
+        if len(owners) == len(losses) and owners.max() < len(rows) == len(examples):
+            self.add(rows, np.array([self._count([example]) for example in examples]), owners, losses)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self.fingerprint and isinstance(loader := kwargs["train_dataloader"], StepLoader):
+            self._plan, self._size = loader.plan, len(loader.plan.dataset)
+        super().on_train_begin(args, state, control)
 
 
 def read_sums(checkpoint: Path, fingerprint: str) -> np.ndarray | None:

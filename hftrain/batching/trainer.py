@@ -17,7 +17,7 @@ from transformers.trainer_utils import has_length
 from hftrain.batching.loader import Step, StepLoader, StreamLoader
 from hftrain.batching.memory import SMALLEST_BUDGET, loaded_token_budget, release_cached_memory
 from hftrain.batching.plan import StepPlan
-from hftrain.batching.row_losses import RowLosses
+from hftrain.batching.row_losses import StepRowLosses
 from hftrain.batching.throughput import Throughput
 from hftrain.config.schema import Config
 from hftrain.console import log
@@ -69,7 +69,7 @@ class StepTrainer(Traits, Trainer):
         """By source, each held-out example's summed loss and count, if the last evaluation's were noted."""
         self._noted: np.ndarray | None = None
         self._notes_losses, self._evaluated = False, 0
-        self.row_losses = RowLosses(self.count)
+        self.row_losses = StepRowLosses(self.count)
         self.add_callback(_PrepareOnTrainBegin(self))
         self.add_callback(self.row_losses)
 
@@ -151,7 +151,7 @@ class StepTrainer(Traits, Trainer):
         while (loss := self._try_step(model, examples)) is None:
             self.row_losses.forget_step()
             self._shrink_step(model, examples)
-        self.row_losses.end_step(examples, self.state.global_step, self.state.max_steps)
+        self.row_losses.end_step(examples, self.state.global_step)
         tokens = sum(map(self.size_of, examples))
         self.state.num_input_tokens_seen += tokens
         self._throughput.tokens += tokens

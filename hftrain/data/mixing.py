@@ -34,7 +34,3 @@ class Mixture:
             times.append((np.arange(count) + 0.5) / max(count, 1))
         # The sources are spread evenly, so that every step has close to their shares.
         return np.concatenate(indices)[np.argsort(np.concatenate(times), kind="stable")]
-
-    def fixed(self, seed: int, shuffle: bool) -> Any:
-        """The first epoch as a plain data set, for trainers that choose the order themselves."""
-        return self.examples.select(self.epoch_indices(0, seed, shuffle), keep_in_memory=True)

@@ -12,8 +12,10 @@ from hftrain.data.prepared import PreparedData
 from hftrain.evaluation.reply_metrics import preview_of
 from hftrain.masking import masked
 from hftrain.readers.remote import cache_folder
-from hftrain.records import IGNORE, BadRow, Example, Record
+from hftrain.records import IGNORE, BadRow, Example, Message, Record
 from hftrain.reports.marked_text import are_entities
+
+_LONGEST_SIDE = 280  # Both answers of a preference must fit where one is shown.
 
 Guesses = dict[str, str]
 """What a model made of each picture or clip, by its content."""
@@ -88,13 +90,19 @@ def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[
 
     if are_entities(entities := described.get("entities")):
         return {"prompt": described["text"], "reference": str(described.get("label", "")), "entities": entities}
+    if record and record.chosen and record.rejected and len(sequences) == 2:
+        sides = [f"{name}: {_said(getattr(record, name.lower()), _LONGEST_SIDE)}" for name in ("Chosen", "Rejected")]
+        return {"prompt": _said(record.messages or []), "reference": "\n".join(sides)}
     if answers := encoder.answer_sequences(example):
         return {"prompt": words(sequences[0][0]), "reference": "\n".join(words(sequences[at][0]) for at in answers)}
-    if (label := described.get("label")) is not None:
-        texts = _as_written(record) or [words(ids) for ids, _ in sequences]
-        return {"prompt": "\n".join(texts), "reference": ", ".join(label) if _are_names(label) else str(label)}
     ids, labels = sequences[0]
     start = next((at for at, label in enumerate(labels) if label != IGNORE), 0)
+    if isinstance(label := described.get("label"), bool) and start and record and record.messages:
+        prompt = record.messages if record.chosen else record.messages[:-1]
+        return {"prompt": _said(prompt), "reference": f"{'Good' if label else 'Bad'}: {words(ids[start:])}"}
+    if label is not None:
+        texts = _as_written(record) or [words(ids) for ids, _ in sequences]
+        return {"prompt": "\n".join(texts), "reference": ", ".join(label) if _are_names(label) else str(label)}
     shown = {"prompt": words(ids[:start]), "reference": words(ids[start:])}
     if record and (record.values or record.prompt_and_reference()[0]):
         with contextlib.suppress(BadRow, CannotPrompt):  # Then its tokens are all that is known of it.
@@ -102,6 +110,11 @@ def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[
             if reference := encoder.prompter.whole_reference(question):
                 shown = {"prompt": question.text, "reference": reference}
     return shown | preview_of(encoder, example)
+
+
+def _said(turns: list[Message], longest: int | None = None) -> str:
+    text = "\n".join(turn["content"] for turn in turns if turn["role"] != "system")
+    return text if longest is None or len(text) <= longest else f"{text[:longest]} …"
 
 
 def _as_written(record: Record | None) -> list[str]:

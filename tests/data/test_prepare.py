@@ -116,7 +116,6 @@ def test_mixing_by_weight(prepare, numbered):
         assert {Counter(name[0] for name in epoch[at : at + 4])["a"] for at in range(0, 40, 4)} == {3}
     seen = Counter(name for epoch in epochs for name in epoch)
     assert len(seen) == 40 and {(name[0], count) for name, count in seen.items()} == {("a", 9), ("b", 1)}
-    assert answers(data, data.train.fixed(0, True)) == epochs[0]
 
 
 def test_a_stream_resumes_at_every_example(prepare, numbered, tmp_path, builds):
