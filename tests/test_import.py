@@ -289,3 +289,53 @@ def test_what_trl_does_despite_its_keys_is_kept(imported):
 def test_rewards_that_end_alike_are_all_kept(imported):
     imported(TRL_SFT | {"reward_funcs": ["sums.reward", "style.reward"]}, "--method", "grpo")
     assert [each["_target_"] for each in ours().trainer.options["rewards"].values()] == ["sums.reward", "style.reward"]
+
+
+CHAT = {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]}
+
+
+@pytest.mark.parametrize(("more", "prompt"), [({"input": "In May."}, "Q: Free? In May. A:"), ({}, "Only: Free?")])
+def test_axolotls_format_has_the_input_if_the_file_does(imported, tiny_llama, more, prompt):
+    Path("rows.jsonl").write_text(json.dumps({"instruction": "Free?", "output": "Yes."} | more))
+    kind = {"format": "Q: {instruction} {input} A:", "no_input_format": "Only: {instruction}", "field_system": "system"}
+    imported({"base_model": str(tiny_llama), "datasets": [{"path": "rows.jsonl", "type": kind}], "sequence_len": 128})
+    assert f"\n{prompt}<|im_end|>" in next(hftrain.inspect("ours.yaml").examples())["text"]
+
+
+@pytest.mark.parametrize("columns", [{}, {"system": "system", "history": "history"}])
+def test_llama_factory_reads_only_the_columns_that_it_is_told_of(imported, tiny_llama, columns):
+    row = {"instruction": "Free?", "output": "Yes.", "system": "Be brief.", "history": [["Hello", "Good day"]]}
+    Path("data/faq.json").write_text(json.dumps([row]))
+    Path("data/dataset_info.json").write_text(json.dumps({"faq": {"file_name": "faq.json", "columns": columns}}))
+    _, notes = imported({"model_name_or_path": str(tiny_llama), "stage": "sft", "dataset": "faq", "cutoff_len": 256})
+    text = next(hftrain.inspect("ours.yaml").examples())["text"]
+    assert ("Be brief." in text) == ("Good day" in text) == ("also trains the answers" in notes) == bool(columns)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "keeps_best"),
+    [
+        ({}, False),
+        ({"early_stopping_patience": 3}, True),
+        ({"eval_steps": 10, "save_steps": 20}, True),
+        ({"eval_steps": 10, "save_steps": 15}, False),
+        ({"eval_steps": 10, "save_steps": 20, "load_best_model_at_end": False}, False),
+    ],
+)
+def test_axolotls_choice_of_the_final_checkpoint(imported, theirs, keeps_best):
+    imported({"base_model": "org/model", "datasets": [{"path": "org/rows"}], "val_set_size": 0.1} | theirs)
+    assert ours().args["load_best_model_at_end"] == keeps_best
+
+
+def test_keys_that_are_there_but_do_nothing(imported):
+    Path("rows.jsonl").write_text(json.dumps(CHAT))
+    trl = {"model_name_or_path": "org/model", "datasets": [{"path": "json", "data_files": "rows.jsonl"}]}
+    imported(trl | {"completion_only_loss": True, "dataset_text_field": "text"})
+    assert (ours().data.train_on, ours().data.columns.text) == ("everything", None)
+    imported({"model_name_or_path": "org/model", "stage": "sft", "val_size": 0.0, "eval_strategy": "steps"})
+    assert "eval_strategy" not in ours().args
+    axolotl = {"base_model": "org/model", "datasets": [{"path": "org/rows"}], "shuffle_merged_datasets": False}
+    imported(axolotl | {"wandb_project": "mine", "wandb_mode": "disabled"})
+    assert ours().args.get("report_to") != "wandb" and ours().data.shuffle
+    imported(axolotl | {"curriculum_sampling": True})
+    assert not ours().data.shuffle

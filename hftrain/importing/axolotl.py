@@ -6,10 +6,12 @@ from hftrain.importing.conversion import MISSING, Conversion, names
 from hftrain.importing.trainer_keys import (
     carry_argument,
     carry_batch,
+    carry_held_out_share,
     carry_push,
     carry_sources,
     carry_the_rest,
     carry_warm_up,
+    columns_of,
     hub_sources,
 )
 from hftrain.importing.trl import carry_rewards
@@ -86,7 +88,9 @@ def convert(books: Conversion) -> None:
     books.unsupported("special_tokens", "the stop token is the template's; model.new_tokens adds tokens")
     if all(name.endswith(("LigerPlugin", "CutCrossEntropyPlugin")) for name in names(books.left.get("plugins"))):
         books.not_needed("plugins", "hftrain chooses its own kernels")
-    if "tracking.project" in books.settings:
+    if books.left.get("wandb_mode") == "disabled":
+        books.take("wandb_mode")
+    elif "tracking.project" in books.settings:
         books.settings["args.report_to"] = "wandb"
     carry_push(books, "hub_model_id" in books.left)
     for keys, why in _UNNEEDED.items():
@@ -122,12 +126,11 @@ def _carry_data(books: Conversion) -> None:
         sections = [books.inside(f"{key}[{at}]", entry, {}) for at, entry in enumerate(entries)]
         carry_sources(books, part, [source for entry in sections for source in _sources(entry, books)])
     books.settings.setdefault("data.train", MISSING)
-    if not books.left.get("val_set_size"):
-        books.not_needed("val_set_size", "it is turned off")
-    elif isinstance(books.left["val_set_size"], float) and books.left["val_set_size"] < 1:
-        books.carry("val_set_size", "data.eval_fraction")
-    books.unsupported("val_set_size", "give data.eval_fraction a share of the rows")
+    carry_held_out_share(books, "val_set_size")
     books.carry("sequence_len", "data.max_length", 512)
+    books.carry("curriculum_sampling", "data.shuffle", convert=lambda in_order: not in_order)
+    if books.settings.get("data.streaming"):  # Only a stream has no sampler that shuffles it anyway.
+        books.carry("shuffle_merged_datasets", "data.shuffle")
     books.not_needed("shuffle_merged_datasets", "each epoch is shuffled; data.shuffle=false keeps the files' order")
     if books.take("train_on_inputs"):
         books.settings["data.train_on"] = "everything"
@@ -140,7 +143,8 @@ def _sources(entry: Conversion, books: Conversion) -> list[dict[str, Any]]:
         raise entry.error("path", "it is missing")
     kind = entry.left.get("type")
     if isinstance(kind, dict):
-        _carry_format(entry.inside("type", entry.take("type")))
+        files = entry.left.get("data_files", path)
+        _carry_format(entry.inside("type", entry.take("type")), columns_of(names(files)[0]))
     elif kind in _KNOWN_BY_COLUMNS or str(kind).endswith((".default", "chat_template")):
         entry.take("type")
     entry.unsupported("type", "rows are known by their columns, or by data.columns; 'hftrain inspect' shows them")
@@ -148,7 +152,7 @@ def _sources(entry: Conversion, books: Conversion) -> list[dict[str, Any]]:
         books.check("Axolotl wraps alpaca rows in Alpaca's own prompt. hftrain writes them with the chat template.")
     if kind in ("completion", "pretrain"):  # Axolotl too cuts a long document into pieces.
         books.settings.setdefault("data.overflow", "auto")
-    entry.carry_all({key: f"columns.{part}" for key, part in (_COLUMNS | {"text_column": "text"}).items()})
+    _carry_columns(entry, {"text_column": "text"})
     if names(entry.left.get("roles_to_train")) in (["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]):
         entry.not_needed("roles_to_train", "answers are trained by default")
     if entry.left.get("train_on_eos") == "turn":
@@ -168,10 +172,22 @@ def _sources(entry: Conversion, books: Conversion) -> list[dict[str, Any]]:
     return hub_sources(entry, path)
 
 
-def _carry_format(kind: Conversion) -> None:
-    """A `type` that maps columns, and may put words around them."""
+def _carry_columns(entry: Conversion, more: dict[str, str]) -> None:
+    if entry.left.get("field_system") == "system":  # A column that hftrain is told of must exist, and this need not.
+        entry.not_needed("field_system", "those names are recognised")
+    entry.carry_all({key: f"columns.{part}" for key, part in (_COLUMNS | more).items()})
+
+
+def _carry_format(kind: Conversion, columns: set[str] | None) -> None:
+    """A `type` that maps columns, and may put words around them. Axolotl uses the input's column if there is one."""
     fields = {part: kind.take(f"field_{part}") for part in ("instruction", "input")}
-    placed = {part: f"{{{name or part}}}" for part, name in fields.items()}
+    if columns is not None:
+        fields["input"] = (fields["input"] or "input") if (fields["input"] or "input") in columns else None
+    elif not fields["input"] and "{input}" in str(kind.left.get("format")):
+        fields["input"] = "input"
+        kind.check("If the rows have no column named input, take {input} out of columns.prompt.")
+    placed = {"instruction": f"{{{fields['instruction'] or 'instruction'}}}"}
+    placed["input"] = f"{{{fields['input']}}}" if fields["input"] else ""
     if "format" in kind.left:
         kind.carry("format", "columns.prompt", convert=lambda text: _with_fields(str(text), placed))
     elif fields["instruction"]:
@@ -180,7 +196,7 @@ def _carry_format(kind: Conversion) -> None:
         kind.carry("no_input_format", "columns.prompt", convert=lambda text: _with_fields(str(text), placed))
     kind.unsupported("no_input_format", "one format serves all of a file's rows")
     kind.carry("system_prompt", "system")
-    kind.carry_all({key: f"columns.{part}" for key, part in (_COLUMNS | {"field_output": "completion"}).items()})
+    _carry_columns(kind, {"field_output": "completion"})
     kind.close()
 
 
@@ -223,3 +239,13 @@ def _carry_schedule(books: Conversion) -> None:
             often = {f"{work}_steps": 1 / (times * epochs)} if times > 1 and times * epochs > 1 else {}
             often[f"{work}_strategy"] = "steps" if often else "epoch"
             books.settings |= {f"args.{name}": value for name, value in often.items()}
+    _carry_best_checkpoint(books)
+
+
+def _carry_best_checkpoint(books: Conversion) -> None:
+    """Axolotl ends with the best checkpoint if each of its saves follows an evaluation."""
+    if books.settings.keys() & {"data.eval", "data.eval_fraction"}:
+        save, score = (books.left.get(key, books.settings.get(f"args.{key}")) for key in ("save_steps", "eval_steps"))
+        are_in_step = isinstance(save, int | float) and isinstance(score, int | float) and score and not save % score
+        if "load_best_model_at_end" not in books.left and (are_in_step or "evaluation.patience" in books.settings):
+            books.default("args.load_best_model_at_end", True)

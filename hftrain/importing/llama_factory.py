@@ -6,7 +6,15 @@ from typing import Any
 
 from hftrain.errors import UserError, did_you_mean
 from hftrain.importing.conversion import MISSING, Conversion, names
-from hftrain.importing.trainer_keys import carry_batch, carry_push, carry_sources, carry_the_rest, carry_warm_up
+from hftrain.importing.trainer_keys import (
+    carry_batch,
+    carry_held_out_share,
+    carry_push,
+    carry_sources,
+    carry_the_rest,
+    carry_warm_up,
+    columns_of,
+)
 
 _METHODS = {"sft": "sft", "pt": "sft", "rm": "reward", "dpo": "dpo", "kto": "kto"}
 _RENAMED = {
@@ -107,9 +115,7 @@ def _carry_data(books: Conversion, stage: str) -> None:
             sources = [source | {"weight": float(share)} for source, share in zip(sources, shares, strict=False)]
         carry_sources(books, part, sources)
     books.settings.setdefault("data.train", MISSING)
-    if isinstance(books.left.get("val_size"), float) and books.left["val_size"] < 1:
-        books.carry("val_size", "data.eval_fraction")
-    books.unsupported("val_size", "give data.eval_fraction a share of the rows")
+    carry_held_out_share(books, "val_size")
     books.unsupported("max_samples", "every row is read; args.max_steps shortens a run")
     books.carry("cutoff_len", "data.max_length", 2048)
     books.carry("disable_shuffling", "data.shuffle", convert=lambda off: not off)
@@ -138,8 +144,18 @@ def _source(books: Conversion, folder: Path, name: str, stage: str) -> dict[str,
     if (prompt, query) not in ((None, None), ("instruction", "input")):
         asked = f"{{{prompt or 'instruction'}}}\\n{{{query}}}" if query else prompt
         entry.settings["columns.text" if stage == "pt" else "columns.prompt"] = asked
+    if unnamed := sorted((columns_of(entry.settings["path"]) or set()) & {"system", "history"} - columns.left.keys()):
+        entry.settings["ignore"] = unnamed
+        books.check(
+            f"LLaMA-Factory reads no {' or '.join(unnamed)} column that {_INFO} does not name, so it is ignored."
+        )
     if columns.left.get("history") == "history":
         columns.take("history")
+        if stage == "sft" and not books.left.get("mask_history"):
+            books.check(
+                "LLaMA-Factory also trains the answers in the history column, and hftrain only reads them. "
+                "To train them, give each row as one chat under messages."
+            )
     columns.unsupported("history", "rename that column to history")
     for key in (*_PARTS, "system", "tools", "chosen", "rejected"):
         columns.carry(key, f"columns.{_PARTS.get(key, key)}")

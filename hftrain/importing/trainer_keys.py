@@ -1,5 +1,6 @@
 """What all three tools take from transformers' `TrainingArguments`, and from the `datasets` library."""
 
+import contextlib
 import dataclasses
 from pathlib import Path
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 from transformers.trainer_utils import SchedulerType
 from transformers.training_args import OptimizerNames
 
+from hftrain.config.data import DataConfig
 from hftrain.config.groups import method_file
 from hftrain.config.schema import MethodConfig
 from hftrain.config.targets import locate
 from hftrain.config.validate import REPLACED_ARGS
+from hftrain.data.sources import find_sources
 from hftrain.devices.arguments import checked_args
 from hftrain.errors import UserError
 from hftrain.importing.conversion import Conversion, names
+from hftrain.records import RowError
 
 _RENAMED = {
     "output_dir": "output_dir",
@@ -87,6 +91,24 @@ def carry_sources(books: Conversion, part: str, sources: list[dict[str, Any]]) -
     plain = [tree["path"] if len(tree) == 1 else tree for tree in trees]
     if plain:
         books.settings[f"data.{part}"] = plain[0] if len(plain) == 1 else plain
+
+
+def columns_of(path: Any) -> set[str] | None:
+    """Those of the first row, if they can be told without a download."""
+    if not Path(str(path)).exists():
+        return None
+    with contextlib.suppress(UserError):  # Training will say what is wrong with the file.
+        for _, _, row in find_sources(DataConfig(train=str(path)))[0].read():
+            return set((row.values if isinstance(row, RowError) else row.columns) or ()) or None
+    return None
+
+
+def carry_held_out_share(books: Conversion, key: str) -> None:
+    if not books.left.get(key):
+        books.not_needed(key, "it is turned off")
+    elif isinstance(books.left[key], float) and books.left[key] < 1:
+        books.carry(key, "data.eval_fraction")
+    books.unsupported(key, "give data.eval_fraction a share of the rows")
 
 
 def hub_sources(entry: Conversion, path: Any) -> list[dict[str, Any]]:

@@ -56,6 +56,8 @@ def convert(books: Conversion) -> None:
         books.check(f"The file does not name its script, and looks like {method_of(books)}. If not, give --method.")
     method = books.settings["method"]
     books.carry("model_name_or_path", "model.name")
+    if books.left.get("dataset_text_field") == "text":  # TRL's default, which it ignores for chats.
+        books.not_needed("dataset_text_field", "that name is recognised")
     books.carry_all(_RENAMED)
     _carry_adapter(books)
     _carry_data(books)
@@ -140,18 +142,20 @@ def _carry_data(books: Conversion) -> None:
 def _carry_mask(books: Conversion) -> None:
     """Left to itself, TRL trains every token of a chat, and only the completion of a prompt and completion."""
     answers, completions = books.take("assistant_only_loss"), books.take("completion_only_loss")
-    if answers or completions:
+    if answers:
         return
     if completions is False:
         books.settings["data.train_on"] = "everything"
-    elif not _has_prompts(books.settings["data.train"]):
+    elif (has_prompts := _has_prompts(books.settings["data.train"])) is None and completions:
+        books.check("If the rows are chats, TRL trained all their tokens in spite of completion_only_loss.")
+    elif not has_prompts:
         books.default("data.train_on", "everything")
         books.check("TRL trains all of a chat. If the rows have a prompt and a completion, remove data.train_on.")
 
 
-def _has_prompts(sources: Any) -> bool:
-    """As far as can be told without a download."""
+def _has_prompts(sources: Any) -> bool | None:
+    """None if that cannot be told without a download."""
     data = DataConfig(train=sources)
     if not all(Path(source.path).exists() for source in data.sources("train")):
-        return False
+        return None
     return any("completion" in record.parts for record in islice(read_records(data), 1))
