@@ -131,7 +131,7 @@ def _is_untouched(config: Config, key: str) -> bool:
 
 
 def _full_rate(for_bert_base: float, model_config: Any) -> tuple[float, str]:
-    """The power carries 5e-5 for BERT-base to 2e-5 for BERT-large, as is usual, and to 2e-4 for MiniLM."""
+    """The power gives BERT-large 0.4 of BERT-base's rate, as is usual."""
     text = model_config.get_text_config()
     layers = getattr(text, "num_hidden_layers", 0) + (
         getattr(text, "num_decoder_layers", getattr(text, "decoder_layers", 0)) if text.is_encoder_decoder else 0

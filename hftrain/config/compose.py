@@ -117,7 +117,11 @@ def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callab
                 "Take it out; a placeholder such as hf_... is fine."
             )
         log.warning("%s, and this run has been trained with it. Replace that secret.", problem)
-    return config if version == len(history()) else validate(request.under(version, config))
+    config = config if version == len(history()) else validate(request.under(version, config))
+    key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
+    if any(word.lstrip("+").startswith(f"method.{key}=") for word in overrides) and getattr(config.method, key):
+        config.args.setdefault("learning_rate", getattr(config.method, key))  # Also if it equals the method's own.
+    return config
 
 
 def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:

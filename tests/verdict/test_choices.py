@@ -162,3 +162,8 @@ def test_scoring_the_untrained_model_changes_no_weight(method, case, tmp_path):
     scored = hftrain.train(words)
     plain = hftrain.train([*words, "args.eval_on_start=false", f"output_dir={tmp_path / 'plain'}"])
     assert read_metrics(scored.output_dir)[0]["step"] == 0 and same_weights(scored.model_dir, plain.model_dir)
+
+
+def test_a_typed_rate_wins_although_it_is_the_methods_own(classify):
+    run = classify("method.full_learning_rate=5e-5", "args.max_steps=1")
+    assert read_metrics(run.output_dir)[1]["learning_rate"] == 5e-5
