@@ -13,6 +13,8 @@ class Baseline(NamedTuple):
     name: str
     """Words that follow "better than"."""
     value: float
+    score: Callable[[Sequence[int]], float] | None = None
+    """As `Headline.score`, if the value depends on the examples."""
 
 
 @dataclass
@@ -51,8 +53,13 @@ class Headline:
         def score(kept: Sequence[int]) -> float:
             return measures([outcomes[at][0] for at in kept], [outcomes[at][1] for at in kept])[metric]
 
-        answers = [answer for answer, _ in outcomes]
-        baseline = constant and Baseline(constant[0], measures(answers, [constant[1]] * len(answers))[metric])
+        baseline = None
+        if constant:
+
+            def without_model(kept: Sequence[int]) -> float:
+                return measures([outcomes[at][0] for at in kept], [constant[1]] * len(kept))[metric]
+
+            baseline = Baseline(constant[0], without_model(range(len(outcomes))), without_model)
         return cls(metric, greater_is_better, len(outcomes), score, is_share=metric == "accuracy", baseline=baseline)
 
 

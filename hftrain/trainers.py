@@ -95,7 +95,7 @@ def make_trainer(config: Config, model: Any, plan: ModelPlan, args: Any, data: P
     if isinstance(trainer, StepTrainer):
         trainer.task_encoder = data.encoder
     if isinstance(row_losses := getattr(trainer, "row_losses", None), RowLosses) and data.encoder:
-        row_losses.fingerprint, row_losses.places = data.fingerprint, places
+        row_losses.expect(train, data.fingerprint, places)
     check_engine(trainer)
     return trainer
 

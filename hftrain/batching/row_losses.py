@@ -20,24 +20,29 @@ _STEPS_BETWEEN_READS = 64  # Reading a loss waits for the device.
 
 
 class RowLosses(TrainerCallback):
-    fingerprint = ""
-    """Of the training examples. Without it nothing is kept."""
-    places: np.ndarray | None = None
-    """Among those, of the examples that the Trainer has, if it has a selection."""
-
-    def __init__(self, size: int = 0) -> None:
-        self._size, self._is_early = size, True
+    def __init__(self) -> None:
+        self._examples, self._fingerprint, self._size, self._is_early = None, "", 0, True
+        self._places: np.ndarray | None = None
         self._unread: list[tuple[np.ndarray, np.ndarray, np.ndarray, Tensor]] = []
         self._sums = np.zeros((3, 0), np.float32)
+
+    def expect(self, examples: Any, fingerprint: str, places: np.ndarray | None) -> None:
+        """What the Trainer was given. If that is a selection, `places` says where each is among all examples."""
+        self._examples, self._fingerprint, self._places = examples, fingerprint, places
+
+    def follow(self, examples: Any) -> bool:
+        """Whether losses are kept for these. A Trainer that has made a data set of its own numbers them otherwise."""
+        self._size = len(examples) if examples is self._examples else 0
+        return bool(self._size)
 
     def add(self, rows: np.ndarray, counts: np.ndarray, owners: np.ndarray, losses: Tensor) -> None:
         """Each loss is a term of the example `rows[owner]`, whose terms are divided by `counts[owner]`."""
         if self._sums.size and not self._is_early:
-            self._unread.append((rows if self.places is None else self.places[rows], counts, owners, losses))
+            self._unread.append((rows if self._places is None else self._places[rows], counts, owners, losses))
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.fingerprint and self._size:
-            saved = args.resume_from_checkpoint and read_sums(Path(args.resume_from_checkpoint), self.fingerprint)
+        if self._size:
+            saved = args.resume_from_checkpoint and read_sums(Path(args.resume_from_checkpoint), self._fingerprint)
             self._sums = saved if isinstance(saved, np.ndarray) else np.zeros((3, self._size), np.float32)
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -52,7 +57,7 @@ class RowLosses(TrainerCallback):
             self._read()
         if args.should_save and self._sums.any():
             path = Path(args.output_dir, f"checkpoint-{state.global_step}", FILE)
-            np.savez(path, sums=self._sums, fingerprint=self.fingerprint)
+            np.savez(path, sums=self._sums, fingerprint=self._fingerprint)
 
     def _read(self) -> None:
         """Every rank calls it at the same steps."""
@@ -96,8 +101,8 @@ class StepRowLosses(RowLosses):
             self.add(rows, np.array([self._count([example]) for example in examples]), owners, losses)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if self.fingerprint and isinstance(loader := kwargs["train_dataloader"], StepLoader):
-            self._plan, self._size = loader.plan, len(loader.plan.dataset)
+        if isinstance(loader := kwargs["train_dataloader"], StepLoader) and self.follow(loader.plan.dataset):
+            self._plan = loader.plan
         super().on_train_begin(args, state, control)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,10 +42,13 @@ def _estimate(
         value=float(value),
         count=headline.count,
         is_share=headline.is_share,
-        without_part=_without_each_part(headline),
+        without_part=_without_each_part(headline.score, headline.count),
         standard_error=headline.standard_error,
-        baseline=headline.baseline._asdict() if headline.baseline else None,
+        baseline=None,
     )
+    if baseline := headline.baseline:
+        by_part = _without_each_part(baseline.score, headline.count)
+        estimate["baseline"] = {"name": baseline.name, "value": baseline.value, "without_part": by_part}
     if headline.starts_tied:
         estimate["starts_tied"] = True
     if headline.classes:
@@ -59,12 +62,12 @@ def _estimate(
     return estimate
 
 
-def _without_each_part(headline: Headline) -> list[float]:
+def _without_each_part(score: Callable[[Sequence[int]], float] | None, count: int) -> list[float]:
     """A jackknife. It suits any measure, and two evaluations' values differ by part as their examples do."""
-    if not headline.score or headline.count < PARTS:
+    if not score or count < PARTS:
         return []
-    parts = np.random.default_rng(0).permutation(headline.count) % PARTS  # A file's rows may take turns by class.
-    values = [float(headline.score(np.flatnonzero(parts != part).tolist())) for part in range(PARTS)]
+    parts = np.random.default_rng(0).permutation(count) % PARTS  # A file's rows may take turns by class.
+    values = [float(score(np.flatnonzero(parts != part).tolist())) for part in range(PARTS)]
     return values if all(map(math.isfinite, values)) else []
 
 

@@ -54,7 +54,10 @@ def score_with_base(saved: SavedModel) -> dict[str, Any]:
         args = evaluation_arguments(config, traits_of(trainer_class(config.trainer)).loss_depends_on_batch, scratch)
         data = load_data(config, trained=saved.model_config())
         if not data.eval:
-            raise UserError("There is no held-out data to score. Name some, as in data.eval=test.jsonl.")
+            remedy = "Name some, as in data.eval=test.jsonl."
+            if config.dataset:
+                remedy = "Have dataset._target_ return {'train': ..., 'eval': ...}."
+            raise UserError(f"There is no held-out data to score. {remedy}")
         plan, metrics = plan_model(config, data), None
         if settings.names:
             metrics = ReplyMetrics.of(config, data, settings.max_examples)
@@ -133,7 +136,8 @@ def _score(
                 "%d of %d replies were cut at evaluation.max_new_tokens=%d.", cut, len(replies), metrics.max_new_tokens
             )
     worst, guessed = [], trainer.guessed if isinstance(trainer, MediaTrainer) else {}
-    if isinstance(trainer, StepTrainer) and (data.encoder or data.tokenizer is not None):
+    is_readable = data.encoder or (isinstance(trainer, StepTrainer) and data.tokenizer is not None)
+    if is_readable and hasattr(trainer, "example_losses"):
         encoder = data.encoder or Encoder(config, data.tokenizer, 0)
         worst = worst_examples(trainer.example_losses, data, encoder, config.evaluation.samples, guessed)
     finite = {name: value if math.isfinite(value) else None for name, value in quality_scores(scores).items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import heapq
+import json
 import math
 import os.path
 from typing import Any
@@ -25,10 +26,11 @@ def worst_examples(
     losses: dict[str, list[tuple[float, int]]], data: PreparedData, encoder: Encoder, count: int, guessed: Guesses
 ) -> list[dict[str, Any]]:
     """By mean loss."""
+    places = [(name, index) for name, examples in data.eval.items() for index in range(len(examples))]
+    pairs = [pair for own in losses.values() for pair in own]
     means = (
-        (loss / size, name, index)
-        for name, pairs in zip(data.eval, losses.values(), strict=False)
-        for index, (loss, size) in enumerate(pairs)
+        (loss / size, *place)
+        for place, (loss, size) in zip(places, pairs if len(pairs) == len(places) else (), strict=False)
         if size and math.isfinite(loss)
     )
     worst = heapq.nlargest(count, means)
@@ -91,8 +93,8 @@ def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[
     if are_entities(entities := described.get("entities")):
         return {"prompt": described["text"], "reference": str(described.get("label", "")), "entities": entities}
     if record and record.chosen and record.rejected and len(sequences) == 2:
-        sides = [f"{name}: {_said(getattr(record, name.lower()), _LONGEST_SIDE)}" for name in ("Chosen", "Rejected")]
-        return {"prompt": _said(record.messages or []), "reference": "\n".join(sides)}
+        chosen, rejected = _where_they_differ(_said(record.chosen), _said(record.rejected))
+        return {"prompt": _said(record.messages or []), "reference": f"Chosen: {chosen}\nRejected: {rejected}"}
     if answers := encoder.answer_sequences(example):
         return {"prompt": words(sequences[0][0]), "reference": "\n".join(words(sequences[at][0]) for at in answers)}
     ids, labels = sequences[0]
@@ -112,9 +114,17 @@ def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[
     return shown | preview_of(encoder, example)
 
 
-def _said(turns: list[Message], longest: int | None = None) -> str:
-    text = "\n".join(turn["content"] for turn in turns if turn["role"] != "system")
-    return text if longest is None or len(text) <= longest else f"{text[:longest]} …"
+def _said(turns: list[Message]) -> str:
+    calls = [call["function"] for turn in turns[-1:] for call in turn.get("tool_calls", [])]
+    texts = [turn["content"] for turn in turns if turn["role"] != "system" and turn["content"]]
+    return "\n".join([*texts, *(json.dumps(call, ensure_ascii=False) for call in calls)])
+
+
+def _where_they_differ(*texts: str) -> list[str]:
+    shared = len(os.path.commonprefix(texts))  # noqa: RUF071
+    start = shared - _LONGEST_SIDE // 4 if shared > _LONGEST_SIDE // 2 else 0
+    end = start + _LONGEST_SIDE
+    return ["… " * bool(start) + text[start:end] + " …" * (len(text) > end) for text in texts]
 
 
 def _as_written(record: Record | None) -> list[str]:

@@ -1,7 +1,7 @@
 """Direct preference optimisation: TRL's trainer and losses, on rows in which a pair's prompt is computed once."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, wraps
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hftrain.devices.transfer import to_device
-from hftrain.headline import Baseline, Headline
+from hftrain.headline import Headline
 from hftrain.kernels.choice import choose_layers
 from hftrain.kernels.layers import FastLayers
 from hftrain.packed.attention import RowInUse, current_row, tree_attention
@@ -17,6 +17,7 @@ from hftrain.packed.forward import Forward
 from hftrain.packed.layouts import pack_row, to_items
 from hftrain.packed.packing import Limits
 from hftrain.packed.probe import choose_forward
+from hftrain.pair_margins import KeepsMargins
 from hftrain.with_trl import TrlDefaults, WithReference, trl
 
 
@@ -25,8 +26,9 @@ class DpoArguments(TrlDefaults, trl.DPOConfig):
     max_length: int | None = None
 
 
-class DpoTrainer(WithReference, trl.DPOTrainer):
+class DpoTrainer(WithReference, KeepsMargins, trl.DPOTrainer):
     packs = evaluation_repeats = True
+    logged_share, logged_margin = "rewards/accuracies", "rewards/margins"
 
     @cached_property
     def forward(self) -> Forward:
@@ -53,15 +55,25 @@ class DpoTrainer(WithReference, trl.DPOTrainer):
         with self.forward.attention(), self.fast_layers.in_use():
             return super().prediction_step(*args, **kwargs)
 
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL does not return the rewards. The chosen and the rejected ones are the first vectors that it gathers."""
+        gather, vectors = self.accelerator.gather, []
+
+        def watched(tensor: Tensor) -> Tensor:
+            vectors.extend([tensor] * (tensor.ndim == 1))
+            return gather(tensor)
+
+        self.accelerator.gather = watched
+        try:
+            result = super().compute_loss(*args, **kwargs)
+        finally:
+            del self.accelerator.gather
+        if vectors:
+            self.note_margins(vectors[0] - vectors[1])
+        return result
+
     def headline(self, scores: dict[str, float], held_out: int) -> Headline:
-        return Headline(
-            "rewards/accuracies",
-            True,
-            held_out,
-            is_share=True,
-            starts_tied=True,
-            baseline=Baseline("tossing a coin", 0.5),
-        )
+        return replace(super().headline(scores, held_out), starts_tied=True)
 
 
 def _packing(module: Any, padded_forward: Callable[..., Any], kernel: str) -> Callable[..., Any]:

@@ -1,25 +1,18 @@
 """A reward model: one score for a chat, higher for the chosen answer. TRL's trainer does the work."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
-import torch
-from torch.nn.functional import logsigmoid
-from transformers.trainer_utils import has_length
 
-from hftrain.batching.row_losses import RowLosses
 from hftrain.chat.tokens import Tokens
 from hftrain.config.schema import Config
 from hftrain.data.answers import PairEncoder, answered
 from hftrain.data.encoder import IDS
 from hftrain.errors import UserError
-from hftrain.headline import Baseline, Headline
+from hftrain.pair_margins import KeepsMargins
 from hftrain.records import Example, Message, Record
-from hftrain.with_trl import TrlDefaults, TrlMethod, trl
+from hftrain.with_trl import TrlDefaults, trl
 
 
 class RewardEncoder(PairEncoder):
@@ -70,31 +63,10 @@ class RewardArguments(TrlDefaults, trl.RewardConfig):
     max_length: int | None = None
 
 
-@dataclass
-class _Numbered:
-    """The loader shuffles, so each example carries its number."""
-
-    examples: Any
-
-    def __len__(self) -> int:
-        return len(self.examples)
-
-    def __getitem__(self, index: int) -> Example:
-        return self.examples[index] | {"row": index}
-
-
-def _with_rows(collate: Callable[[list[Example]], Any], examples: list[Example]) -> Any:
-    return collate(examples) | {"rows": torch.tensor([example["row"] for example in examples])}
-
-
-class RewardTrainer(TrlMethod, trl.RewardTrainer):
+class RewardTrainer(KeepsMargins, trl.RewardTrainer):
     evaluation_repeats = True
     has_reference = False
-
-    def __init__(self, *, run_config: Config, **kwargs: Any) -> None:
-        super().__init__(run_config=run_config, **kwargs)
-        self.row_losses = RowLosses(len(self.train_dataset) if has_length(self.train_dataset) else 0)
-        self.add_callback(self.row_losses)
+    logged_share, logged_margin = "accuracy", "margin"
 
     @classmethod
     def check_config(cls, config: Config) -> None:
@@ -102,26 +74,10 @@ class RewardTrainer(TrlMethod, trl.RewardTrainer):
         if config.args.get("train_sampling_strategy") == "group_by_length":
             raise UserError("method=reward cannot group pairs by length. Remove args.train_sampling_strategy.")
 
-    def get_train_dataloader(self) -> Any:
-        if not self.row_losses.fingerprint:
-            return super().get_train_dataloader()
-        numbered = _Numbered(self.train_dataset)
-        return self._get_dataloader(numbered, "Training", self._train_batch_size, self._get_train_sampler, True)
-
-    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
-        collate = super()._get_collator_with_removed_columns(data_collator, description)
-        return partial(_with_rows, collate) if description == "Training" and self.row_losses.fingerprint else collate
-
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        rows = inputs.pop("rows", None)
         loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
-        if rows is not None:
-            chosen, rejected = outputs.logits.detach().float().flatten().chunk(2)
-            each = np.arange(len(rows))
-            self.row_losses.add(rows.cpu().numpy(), np.ones_like(each), each, -logsigmoid(chosen - rejected))
+        chosen, rejected = outputs.logits.flatten().chunk(2)
+        self.note_margins(chosen - rejected)
         return (loss, outputs) if return_outputs else loss
-
-    def headline(self, scores: dict[str, float], held_out: int) -> Headline:
-        return Headline("accuracy", True, held_out, is_share=True, baseline=Baseline("tossing a coin", 0.5))

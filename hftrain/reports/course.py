@@ -16,13 +16,15 @@ def course_of(run: FinishedRun) -> Course:
     standing = run.standing
     over_before, over_baseline = (standing.over_before, standing.over_baseline) if standing else (None, None)
     if not standing or not (over_before or over_baseline):
-        return "learnt nothing" if run.loss_has_fallen is False and run.last_step > 1 else "unknown"
+        return "learnt nothing" if run.loss_is_flat and not standing else "unknown"
     if run.is_flattered:
         return "unknown"
     if _has_overfitted(run):
         return "overfitted"
     if over_before and over_before.sign < 0:
         return "harmed"
+    if run.is_unclear:
+        return "still improving" if _is_rising(run) else "unknown"
     if over_baseline and over_baseline.sign <= 0 and not (over_before and over_before.sign > 0 and _is_rising(run)):
         return "learnt nothing"
     if over_before and not over_before.sign:  # A good start on few rows leaves little room for a clear gain.

@@ -29,13 +29,13 @@ class FinishedRun:
             if step <= self.last_step and (not since or step > since)
         }
         self.losses = [loss for _, loss in curve(self.rows, "loss")]
-        self.trained_on = self.data.get("eval_overlap")
+        self.trained_on, self.held_out = self.data.get("eval_overlap"), self.data.get("eval_examples", 0)
         self.standing = None
         if after := self.estimates.get(self.final_step):
             self.estimates = {step: each for step, each in self.estimates.items() if each["metric"] == after["metric"]}
             self.standing = Standing(after, self.estimates.get(0))
         self.is_from_evaluate = False
-        if not self.standing or self.standing.has_too_few or self.is_flattered or 0 not in self.estimates:
+        if self.needs_more_held_out or 0 not in self.estimates:
             self._take_later_evaluation()
 
     def _estimates(self) -> dict[int, Estimate]:
@@ -50,6 +50,7 @@ class FinishedRun:
             if evaluation.get("estimate"):
                 self.standing = Standing(evaluation["estimate"], evaluation.get("base_estimate"))
                 self.trained_on, self.is_from_evaluate = evaluation["data"].get("trained_on"), True
+                self.held_out = evaluation["data"]["examples"]
 
     @property
     def unfinished(self) -> Unfinished | None:
@@ -61,7 +62,18 @@ class FinishedRun:
 
     @property
     def is_flattered(self) -> bool:
-        return bool(self.standing and (self.trained_on or 0) >= 0.5 * self.standing.after["count"])
+        return bool(self.standing and self.trained_on and self.trained_on >= 0.5 * self.held_out)
+
+    @property
+    def is_unclear(self) -> bool:
+        """It looks better, but not clearly so. The best of many scores may by luck, so the last must too."""
+        if not (self.standing and self.standing.lead and not self.standing.lead.sign and self.standing.looks_better):
+            return False
+        return self.is_from_evaluate or Standing(self.estimates[max(self.estimates)], self.standing.before).looks_better
+
+    @property
+    def needs_more_held_out(self) -> bool:
+        return not self.standing or self.standing.has_too_few or self.is_unclear or self.is_flattered
 
     @property
     def loss_has_fallen(self) -> bool | None:
@@ -69,6 +81,12 @@ class FinishedRun:
         if len(self.losses) < 2 or curve(self.rows, "reward"):
             return None
         return fmean(self.losses[-math.ceil(len(self.losses) / 10) :]) < 0.9 * self.losses[0]
+
+    @property
+    def loss_is_flat(self) -> bool:
+        """The first loss is that of one batch, so the run's two halves must agree."""
+        half = len(self.losses) // 2
+        return self.loss_has_fallen is False and fmean(self.losses[half:]) >= 0.99 * fmean(self.losses[:half])
 
     def again(self, *changes: str, is_new: bool = True) -> str:
         """The command for this run with other settings: in a folder of its own, or else to continue it."""
@@ -79,6 +97,8 @@ class FinishedRun:
                 break
         if is_new and settings.get("resume_from") and settings.get("resume_mode") != "weights":
             words += ["resume_from=null", "resume_mode=continue"]
+        if is_new and settings.get("hub.repo"):  # A trial must not replace the published model.
+            words.append("hub.repo=null")
         if not is_new and settings.get("resume") == "never":
             words.append("resume=auto")
         words.append(f"output_dir={folder}")

@@ -18,6 +18,11 @@ class Interval(NamedTuple):
         """0 if it holds zero."""
         return (self.low > 0) - (self.high < 0)
 
+    @property
+    def leans_up(self) -> bool:
+        """Its middle is a standard error above zero, so four times the examples would probably show a gain."""
+        return self.high > -3 * self.low
+
 
 def interval_of(estimate: Estimate) -> Interval | None:
     value, count = estimate["value"], estimate["count"]
@@ -45,10 +50,12 @@ def gain(after: Estimate, before: Estimate) -> Interval | None:
     return own and other and _around(difference, math.hypot(own.high - own.low, other.high - other.low) / 2)
 
 
-def gain_over(estimate: Estimate, value: float) -> Interval | None:
-    """The same beside a fixed value."""
-    own = interval_of(estimate)
-    return own and Interval(*sorted(_sign(estimate) * (end - value) for end in own))
+def gain_over_baseline(estimate: Estimate) -> Interval | None:
+    if not ((baseline := estimate["baseline"]) and (own := interval_of(estimate))):
+        return None
+    if by_part := baseline.get("without_part"):
+        return gain(estimate, estimate | {"value": baseline["value"], "without_part": by_part})
+    return Interval(*sorted(_sign(estimate) * (end - baseline["value"]) for end in own))
 
 
 def _sign(estimate: Estimate) -> int:

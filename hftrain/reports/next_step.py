@@ -5,6 +5,7 @@ import shlex
 from hftrain.reports.course import Course, best_step, cut_completions
 from hftrain.reports.finished_run import FinishedRun
 from hftrain.runs.folder import CONFIG
+from hftrain.runs.review import PARTS
 
 _SOME_STEPS, _FEW_STEPS = 20, 100
 
@@ -51,22 +52,30 @@ def _mend_training(run: FinishedRun, course: Course) -> tuple[str, str] | None:
 
 
 def _mend_held_out(run: FinishedRun) -> tuple[str, str] | None:
-    standing, examples = run.standing, run.data.get("examples", 0)
-    if standing and not (standing.has_too_few or run.is_flattered):
+    if not run.needs_more_held_out:
         return None
-    if not standing and run.has_held_out_rows:
+    if not run.standing and run.has_held_out_rows:
         return "Next, score it:", run.command("evaluate")
-    if run.has("data.train") and not run.data.get("streaming") and examples >= 100:
-        share = min(max(round(500 / examples, 2), 0.01), 0.2)
+    scored = run.standing.after["count"] if run.standing and not run.is_flattered else 0
+    if scored == run.settings.get("evaluation.max_examples") < run.held_out:
+        return "Next, score all the held-out rows:", run.command("evaluate", f"evaluation.max_examples={run.held_out}")
+    if run.has("dataset"):
+        advice = "Next, have dataset._target_ return {'train': ..., 'eval': ...} with 50 or more unseen rows, and then:"
+        return advice, run.command("evaluate")
+    examples = run.data.get("examples", 0)
+    share = min(max(round(500 / max(examples, 1), 2), 0.01), 0.2)
+    if run.has("data.train") and not run.data.get("streaming") and share * examples >= max(2 * scored, PARTS):
         cleared = ["data.eval=null"] * run.has("data.eval")
         return "Next, hold out enough rows to tell:", run.again(*cleared, f"data.eval_fraction={share:g}")
-    advice = "Next, put 50 or more rows that it has not seen in a file, and score it on those:"
+    advice = f"Next, put {max(4 * scored, 50):,} or more rows that it has not seen in a file, and score it on those:"
     return advice, run.command("evaluate", "data.eval=FILE")
 
 
 def _use_it(run: FinishedRun) -> tuple[str, str]:
     if run.review.get("suspects") or run.review.get("contradictions"):
         return "Next, check the rows that the report lists:", run.command("report")
+    # A Trainer that keeps no single results has no worst ones.
+    shown = "worst mistakes" if run.standing and run.standing.after["without_part"] else "scores and any samples"
     if run.is_from_evaluate:
-        return "Next, see the worst mistakes in the report:", run.command("report")
-    return "Next, see its worst mistakes:", f"{run.command('evaluate')} && {run.command('report')}"
+        return f"Next, see the {shown} in the report:", run.command("report")
+    return f"Next, see its {shown}:", f"{run.command('evaluate')} && {run.command('report')}"

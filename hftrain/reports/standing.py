@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from hftrain.reports.intervals import Interval, gain, gain_over, interval_of
+from hftrain.reports.intervals import Interval, gain, gain_over_baseline, interval_of
 from hftrain.runs.review import PARTS, Estimate
 
 _NAMES = {
@@ -36,7 +36,17 @@ class Standing:
 
     @property
     def over_baseline(self) -> Interval | None:
-        return gain_over(self.after, baseline["value"]) if (baseline := self.after["baseline"]) else None
+        return gain_over_baseline(self.after)
+
+    @property
+    def lead(self) -> Interval | None:
+        return self.over_baseline or self.over_before
+
+    @property
+    def looks_better(self) -> bool:
+        baseline = self.after["baseline"]
+        halves_mistakes = self.after["is_share"] and baseline and self.after["value"] >= (1 + baseline["value"]) / 2
+        return bool(self.lead and (self.lead.leans_up or halves_mistakes))
 
     def shown(self, value: float) -> str:
         return f"{value:.1%}" if self.after["is_share"] else f"{value:#.3g}" if abs(value) < 100 else f"{value:,.0f}"

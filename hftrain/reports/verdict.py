@@ -23,6 +23,8 @@ def verdict_of(run: FinishedRun) -> Verdict:
     standing, course = run.standing, course_of(run)
     unscored = "The final model has no held-out score" if run.has_held_out_rows else "No rows were held out"
     lines = standing.lines() if standing else [f"{unscored}, so nothing shows whether it is better."]
+    if run.is_unclear:
+        lines.append("It looks better, but more held-out rows are needed to tell.")
     if standing and run.trained_on:
         some = "1 held-out example was" if run.trained_on == 1 else f"{run.trained_on:,} held-out examples were"
         lines.append(f"{some} also trained on, which flatters the score.")
@@ -39,11 +41,12 @@ def _course_line(run: FinishedRun, course: Course) -> str:
         return "Training added nothing to what the model could do at its start."
     if course == "learnt nothing" and run.loss_has_fallen:
         return "It learnt nothing that holds for other rows, although its training loss fell."
+    if course == "learnt nothing" and not run.standing:
+        first, last = run.losses[0], run.losses[-1]
+        return f"It may have learnt nothing: the training loss began at {first:#.3g}, and ended at {last:#.3g}."
     return {
         "harmed": "Training made the model worse.",
-        "learnt nothing": "It learnt nothing."
-        if run.standing
-        else "It learnt nothing: the training loss did not fall.",
+        "learnt nothing": "It learnt nothing.",
         "still improving": "It was still improving at the end.",
         "levelled off": "It had levelled off, so more steps are unlikely to help.",
     }.get(course, "")

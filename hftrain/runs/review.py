@@ -35,7 +35,7 @@ class Estimate(TypedDict):
     is_share: bool
     without_part: list[float]  # The measure with each part left out in turn. Empty if the Trainer cannot say.
     standard_error: float | None  # It may then know this.
-    baseline: dict[str, Any] | None  # Its `name` and `value`.
+    baseline: dict[str, Any] | None  # Its `name`, its `value` and its `without_part`.
     step: NotRequired[int]
     starts_tied: NotRequired[bool]  # The untrained model scores by rounding alone.
     classes: NotRequired[dict[str, list[int]]]  # For each, the examples and how many of them were right.

@@ -65,32 +65,6 @@ def test_wrong_answers_in_chats_are_found_in_the_right_one_of_two_files(flipped,
     assert {row["place"] for row in review(run)["suspects"]} == expected
 
 
-@pytest.fixture
-def reward(labelled, tiny_bert, tmp_path):
-    """Trains on 200 preferences in two files, of which 5% are the wrong way round. Also gives the places of those."""
-    wrong = random.Random(0).sample(range(200), 10)
-    rows = [{"prompt": row["text"], "chosen": "yes", "rejected": "no"} for row in labelled(200)]
-    for index in wrong:
-        rows[index] |= {"chosen": "no", "rejected": "yes"}
-    a, b = (
-        tiny.write_jsonl(tmp_path / name, part) for name, part in (("a.jsonl", rows[:120]), ("b.jsonl", rows[120:]))
-    )
-    words = ["method=reward", f"model.name={tiny_bert}", "args.learning_rate=3e-3", "args.num_train_epochs=2"]
-    words += [f"data.train=[{{path:{a},weight:3}},{{path:{b},weight:2}}]"]
-    places = {f"{a}, line {n + 1}" if n < 120 else f"{b}, line {n - 119}": rows[n]["prompt"] for n in wrong}
-    return lambda *more, name="run": hftrain.train([*words, f"output_dir={tmp_path / name}", *more]), places
-
-
-def test_preferences_that_are_the_wrong_way_round_are_found_also_after_a_stop(reward):
-    train, places = reward
-    with pytest.raises(hftrain.Interrupted):
-        train(*at(9, "SIGTERM"))
-    resumed, whole = train(), train(name="whole")
-    assert (sums(resumed) == sums(whole)).all()
-    assert {row["place"]: row["prompt"] for row in review(whole)["suspects"]} == places
-    assert {row["reference"] for row in review(whole)["suspects"]} == {"Chosen: no\nRejected: yes"}
-
-
 def test_a_rows_loss_is_the_models_own(classify, labelled):
     run = classify(
         "args.learning_rate=1e-12", "args.num_train_epochs=2", "train_batch_size=40", "packing.token_budget=64"

@@ -9,7 +9,7 @@ from scipy import stats
 from hftrain.evaluation.estimates import estimate_of
 from hftrain.headline import Headline
 from hftrain.methods.search.rankings import chance_mrr
-from hftrain.reports.intervals import gain, interval_of
+from hftrain.reports.intervals import gain, gain_over_baseline, interval_of
 from hftrain.traits import Traits
 
 
@@ -42,6 +42,22 @@ def test_95_in_100_hold_the_true_gain(count):
         low, high = gain(estimate(before + rng.normal(0.1, 0.3, count)), estimate(before))
         held += low < 0.1 < high
     assert 0.92 < held / 400 < 0.98
+
+
+def test_a_baseline_is_compared_on_the_same_examples():
+    answers, noise = np.random.default_rng(0).normal(size=(2, 20))
+    guesses = (answers + noise) / 2
+
+    def measures(answers, guesses):
+        return {"x": np.mean(np.subtract(answers, guesses) ** 2)}
+
+    class Scorer(Traits):
+        def headline(self, scores, held_out):
+            return Headline.of_measures("x", False, measures, list(zip(answers, guesses, strict=True)), ("zero", 0))
+
+    found = estimate_of(Scorer(), {"eval_x": measures(answers, guesses)["x"]}, None, [], 20)
+    paired = stats.ttest_rel(answers**2, (answers - guesses) ** 2).confidence_interval()
+    assert gain_over_baseline(found) == pytest.approx(paired, abs=1e-4)
 
 
 def test_a_gain_on_every_example_is_not_certain():

@@ -121,6 +121,52 @@ def test_with_too_few_held_out_rows_it_does_not_judge(held_out, classify, labell
     assert "on 24 held-out examples (95% interval" in verdict(follow(found)).lines[0]
 
 
+def test_a_perfect_score_with_few_rare_rows_is_not_called_nothing(classify, labelled):
+    rows = labelled(150, 1)
+    held_out = [row for row in rows if row["label"] == "colour"][:46] + [
+        row for row in rows if row["label"] == "animal"
+    ][:2]
+    found = verdict(classify(*FROM_NOTHING, held_out=held_out))
+    assert found.lines[0].startswith("Accuracy is 100.0%") and "more held-out rows are needed" in found.lines[2]
+    assert found.course == "unknown" and "put 192 or more rows" in found.advice
+
+
+def test_without_a_score_only_a_flat_loss_is_doubted(case, tmp_path):
+    words = [*case("sft"), "data.eval=null", "args.max_steps=12", "save_final_model=false"]
+    slow = hftrain.train([*words, "args.learning_rate=4e-4"])
+    losses = FinishedRun(slow.output_dir).losses
+    assert 0.9 < losses[-1] / losses[0] < 0.97 and verdict(slow).course == "unknown"
+    still = hftrain.train([*words, "args.learning_rate=1e-9", f"output_dir={tmp_path / 'still'}"])
+    assert "It may have learnt nothing: the training loss began at" in str(verdict(still))
+
+
+def test_a_limit_on_the_scored_replies_is_not_taken_for_the_held_out_rows(case, tmp_path):
+    rows = [*cases.rows("sft", 12), *({"prompt": str(n), "completion": "yes"} for n in range(28))]
+    held_out = tiny.write_jsonl(tmp_path / "many.jsonl", rows)
+    words = [*case("sft"), f"data.eval={held_out}", "evaluation.metrics=exact_match", "evaluation.max_examples=16"]
+    run = hftrain.train([*words, "args.max_steps=30"])
+    assert not FinishedRun(run.output_dir).is_flattered and verdict(run).advice == "Next, score all the held-out rows:"
+    follow(verdict(run))
+    assert "95% interval" in verdict(run).lines[0]
+
+
+def test_a_trial_does_not_replace_the_published_model(classify, hub):
+    run = classify("model.new_head=random", "args.learning_rate=1e-9", "hub.repo=me/model")
+    assert "hub.repo=null" in verdict(run).command
+
+
+def ready_examples():
+    return [{"input_ids": [5, 6, 7], "labels": [5, 6, 7]}] * 8
+
+
+def test_ready_examples_are_told_how_to_hold_some_out(tiny_llama, tmp_path):
+    words = [f"model.name={tiny_llama}", f"dataset._target_={__name__}.ready_examples", f"output_dir={tmp_path}"]
+    run = hftrain.train([*words, "args.learning_rate=1e-2"])
+    assert "dataset._target_ return" in verdict(run).advice
+    with pytest.raises(hftrain.UserError, match=r"dataset\._target_ return"):
+        hftrain.evaluate(run.output_dir)
+
+
 def test_a_later_evaluation_stands_in_for_held_out_rows(classify, labelled, tmp_path, capsys):
     run = classify(*FROM_NOTHING, held_out=[])
     main(["evaluate", str(run.output_dir), f"data.eval={tiny.write_jsonl(tmp_path / 'new.jsonl', labelled(30, 1))}"])
@@ -143,7 +189,7 @@ def test_a_fork_knows_its_start_and_gives_a_command_that_starts_anew(classify):
 
 
 def test_a_run_that_was_given_functions_gets_no_command_line(case):
-    words = [*case("classify"), "model.new_head=random", "args.learning_rate=1e-9"]
+    words = [*case("classify"), "model.new_head=random", "args.learning_rate=1e-9", "args.max_steps=20"]
     run = hftrain.train(words, hooks=[lambda result: None])
     assert verdict(run).command.startswith("# In your call of hftrain.train, set args.learning_rate=")
 
