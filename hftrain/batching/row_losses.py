@@ -21,7 +21,8 @@ _STEPS_BETWEEN_READS = 64  # Reading a loss waits for the device.
 
 class RowLosses(TrainerCallback):
     def __init__(self) -> None:
-        self._examples, self._fingerprint, self._size, self._is_early = None, "", 0, True
+        self._examples: Any = None
+        self._fingerprint, self._size, self._is_early = "", 0, True
         self._places: np.ndarray | None = None
         self._unread: list[tuple[np.ndarray, np.ndarray, np.ndarray, Tensor]] = []
         self._sums = np.zeros((3, 0), np.float32)

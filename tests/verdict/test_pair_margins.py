@@ -10,7 +10,9 @@ import transformers
 
 import hftrain
 from hftrain.methods.reward import RewardTrainer
+from hftrain.reports.finished_run import FinishedRun
 from tests import tiny
+from tests.processes import hftrain_cli
 from tests.runs.helpers import at
 from tests.verdict.test_doubtful_rows import review, sums
 from tests.verdict.test_verdict import verdict
@@ -36,9 +38,9 @@ def train(pairs, tiny_llama, tmp_path):
     words += [f"data.train=[{{path:{a},weight:3}},{{path:{b},weight:2}}]"]
 
     def train(method, *more, name="run"):
-        own = ["args.beta=1"] * (method == "dpo")
-        return hftrain.train([f"method={method}", *words, *own, f"output_dir={tmp_path / name}", *more])
+        return hftrain.train([*train.words(method), f"output_dir={tmp_path / name}", *more])
 
+    train.words = lambda method: [f"method={method}", *words, *["args.beta=1"] * (method == "dpo")]
     train.wrong = {f"{a}, line {n + 1}" if n < 60 else f"{b}, line {n - 59}": rows[n]["prompt"] for n in wrong}
     return train
 
@@ -109,3 +111,14 @@ class Hinge(RewardTrainer):
 def test_a_subclass_with_its_own_rows_or_loss_trains_and_lists_none(name, train):
     run = train("reward", f"trainer._target_={__name__}.{name}", "args.num_train_epochs=1")
     assert run.model_dir.is_dir() and review(run)["suspects"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("method", "engine"), [("reward", "zero3"), ("dpo", "ddp")])
+def test_two_processes_count_each_pair_once(method, engine, train, pairs, tmp_path):
+    *right, last = pairs(25, 1)
+    held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", [*right, last | SWAPPED])
+    hftrain_cli(*train.words(method), f"data.eval={held_out}", f"output_dir={tmp_path / 'run'}", engine=engine)
+    run = FinishedRun(tmp_path / "run")
+    assert run.standing.after["value"] == 24 / 25
+    assert {row["place"] for row in run.review["suspects"]} == train.wrong.keys()

@@ -122,7 +122,7 @@ class MultilabelEncoder(Encoder):
 class MultilabelTrainer(ExampleTrainer):
     """The loss is the mean over the labels of their binary cross-entropy."""
 
-    starting_point = StartingPoint(rate=5e-5, epochs=8, metric="macro_f1", greater_is_better=True)
+    starting_point = StartingPoint(rate=5e-5, epochs=10, metric="macro_f1", greater_is_better=True)
 
     def __init__(self, threshold: float | None = None, balance: float | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
