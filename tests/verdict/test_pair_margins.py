@@ -114,7 +114,7 @@ def test_a_subclass_with_its_own_rows_or_loss_trains_and_lists_none(name, train)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "engine"), [("reward", "zero3"), ("dpo", "ddp")])
+@pytest.mark.parametrize(("method", "engine"), [("reward", "deepspeed_zero3"), ("dpo", "ddp")])
 def test_two_processes_count_each_pair_once(method, engine, train, pairs, tmp_path):
     *right, last = pairs(25, 1)
     held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", [*right, last | SWAPPED])
