@@ -139,7 +139,7 @@ def _full_rate(for_bert_base: float, model_config: Any) -> tuple[float, str]:
     if not (width := getattr(text, "hidden_size", 0)) or not layers:
         return for_bert_base, "for this task"
     factor = min(max((_BERT_BASE / (12 * layers * width**2)) ** (2 / 3), 1 / 8), 4)
-    return float(f"{for_bert_base * factor:.2g}"), f"for {layers} layers of width {width:,}"
+    return float(f"{for_bert_base * factor:.2g}"), f"for {layers} layer{'s' * (layers != 1)} of width {width:,}"
 
 
 def _adapter_rate(model_config: Any) -> tuple[float, str]:

@@ -63,7 +63,8 @@ class Standing:
             why = "That is too few to tell whether the model is better." if self.has_too_few else "It has no interval."
             return [f"{score}{beside}. {why}"]
         low = max(own.low, 0) if after["value"] >= 0 and "reward" not in after["metric"] else own.low
-        lines = [f"{score} (95% interval: {self.shown(low)} to {self.shown(own.high)})."]
+        spread = f" (95% interval: {self.shown(low)} to {self.shown(own.high)})"
+        lines = [f"{score}{spread if own.low < own.high else ', which all score alike and so give no interval'}."]
         compared = [self._beside(other, value, by) for other, (value, by) in others.items() if by]
         return lines + [f"That is {', and '.join(compared)}."] * bool(compared)
 

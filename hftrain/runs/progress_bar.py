@@ -20,7 +20,7 @@ class ProgressReport(TrainerCallback):
         self.first_step, self.began = 0, time.monotonic()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.first_step, self.began = state.global_step, time.monotonic()
+        self.first_step = state.global_step
         if IN_NOTEBOOK:
             self.bar = NotebookBar(state.max_steps, done=state.global_step)
         elif console.is_terminal and not console.is_dumb_terminal:
@@ -28,6 +28,10 @@ class ProgressReport(TrainerCallback):
             self.bar = Progress(*columns, console=console, refresh_per_second=2, redirect_stdout=False)
             self.task = self.bar.add_task("", total=state.max_steps, completed=state.global_step)
             self.bar.start()
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step == self.first_step:
+            self.began = time.monotonic()  # The evaluation before training says nothing of a step's pace.
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if isinstance(self.bar, NotebookBar):

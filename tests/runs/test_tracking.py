@@ -1,6 +1,7 @@
 import io
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 from rich.console import Console
@@ -84,6 +85,17 @@ def test_a_terminal_gets_a_bar(train, monkeypatch):
     monkeypatch.setattr(progress, "console", terminal)
     train()
     assert all(part in screen.getvalue() for part in ("━", "6/6", "tokens/s", "0:00:00 left"))
+
+
+def test_the_time_left_does_not_count_the_evaluation_before_training(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(progress, "time", clock)
+    report, state = progress.ProgressReport(), SimpleNamespace(global_step=0, max_steps=11)
+    report.on_train_begin(None, state, None)
+    clock.monotonic = lambda: 100
+    report.on_step_begin(None, state, None)
+    clock.monotonic, state.global_step = lambda: 102, 1
+    assert report._status(state) == "0:00:20 left"
 
 
 @pytest.mark.parametrize(("name", "remedy"), [("wandb", "pip install wandb"), ("tensorboard", r"\.\[tensorboard\]")])

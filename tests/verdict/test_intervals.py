@@ -10,6 +10,7 @@ from hftrain.evaluation.estimates import estimate_of
 from hftrain.headline import Headline
 from hftrain.methods.search.rankings import chance_mrr
 from hftrain.reports.intervals import gain, gain_over_baseline, interval_of
+from hftrain.reports.standing import Standing
 from hftrain.traits import Traits
 
 
@@ -63,6 +64,11 @@ def test_a_baseline_is_compared_on_the_same_examples():
 def test_a_gain_on_every_example_is_not_certain():
     low, high = gain(estimate(np.ones(40), is_share=True), estimate(np.zeros(40), is_share=True))
     assert 0.9 < low < 1 < high
+
+
+def test_equal_scores_are_not_given_an_interval_of_no_width():
+    (line,) = Standing(estimate(np.zeros(40)), None).lines()
+    assert line == "X is 0.00 on 40 held-out examples, which all score alike and so give no interval."
 
 
 def test_fewer_than_20_examples_give_none():
