@@ -17,6 +17,7 @@ from hftrain.records import Example
 from hftrain.with_trl import TrlMethod
 
 _NUMBERED = "numbered training"
+_TIE = 1e-5  # A model that equals its reference still has margins of this size, from rounding.
 
 
 class KeepsMargins(TrlMethod):
@@ -50,7 +51,7 @@ class KeepsMargins(TrlMethod):
         return {"": [(float(np.logaddexp(0, -margin)), 1) for margin in self._held_out_margins]}
 
     def headline(self, scores: dict[str, float], held_out: int) -> Headline:
-        coin, are_right = Baseline("tossing a coin", 0.5), [margin > 0 for margin in self._held_out_margins]
+        coin, are_right = Baseline("tossing a coin", 0.5), [margin > _TIE for margin in self._held_out_margins]
         if not are_right:  # A subclass has a loss of its own.
             return Headline(self.logged_share, True, held_out, is_share=True, baseline=coin)
         return replace(Headline.of_mean(self.logged_share, are_right, coin), is_share=True)
@@ -60,7 +61,7 @@ class KeepsMargins(TrlMethod):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         if margins := self._unlogged_margins:
             self._held_out_margins, self._unlogged_margins = margins, []
-            self._metrics["eval"][self.logged_share] = [float(margin > 0) for margin in margins]
+            self._metrics["eval"][self.logged_share] = [float(margin > _TIE) for margin in margins]
             self._metrics["eval"][self.logged_margin] = margins
         super().log(logs, start_time)  # type: ignore[misc]
 

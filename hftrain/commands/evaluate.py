@@ -51,7 +51,7 @@ def _print_table(result: dict[str, Any]) -> None:
         table.add_column(title, justify="right")
     for name in (name for name in result if name.startswith("eval_")):
         values = [scores.get(name) for scores in columns.values()]
-        table.add_row(name, *("-" if value is None else f"{value:.4f}" for value in values))
+        table.add_row(name, *("-" if value is None else f"{value:z.4f}" for value in values))
     console = Console(markup=False, highlight=False)
     console.print(table)
     console.print(f"on {result['data']['examples']:,} examples of {', '.join(result['data']['sources'])}")

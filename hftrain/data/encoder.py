@@ -139,6 +139,10 @@ class Encoder:
         """For pages: which of its `sequences` are its answer, if it has no label and no trained tokens."""
         return range(0)
 
+    def input_and_answer(self, example: Example, record: Record) -> tuple[str, str] | None:
+        """For pages: the example in its row's own words, where its tokens do not tell its parts apart."""
+        return None
+
     def readable(self, example: Example) -> Example:
         """The example as people are shown it, without the hundreds of tokens that stand for a picture."""
         return example

@@ -84,6 +84,8 @@ def _of_media(example: Example, encoder: MediaEncoder, guessed: Guesses) -> dict
 
 def _of_text(example: Example, encoder: Encoder, record: Record | None) -> dict[str, Any]:
     """Without the tokens of a template."""
+    if own := record and encoder.input_and_answer(example, record):
+        return {"prompt": own[0], "reference": own[1]}
     example = encoder.readable(example)
     sequences, described = encoder.sequences(example), encoder.describe(example)
 

@@ -109,6 +109,14 @@ class RerankEncoder(SearchEncoder):
         shown = {key: value for key, value in super().describe(example).items() if key != "names"}
         return shown | {"label": f"{example['label'] * self.max_label:.4g}"}
 
+    def input_and_answer(self, example: Example, record: Record) -> tuple[str, str] | None:
+        row, grade = self._row(record), self.describe(example)["label"]
+        passages = {_digest(text): text for text in row.passages + row.negatives(self.ignored)}
+        if (passage := passages.get(example["names"][1])) is None:
+            return None
+        words = {"0": "not relevant", "1": "relevant"} if self.max_label == 1 else {}
+        return f"Query: {row.query}\nPassage: {passage}", words.get(grade, grade)
+
     def _row(self, record: Record) -> SearchRow:
         if not ((row := SearchRow.of(record)).first and row.second):
             raise row.lacks(_NEEDS, "query", "positive")

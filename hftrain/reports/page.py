@@ -165,7 +165,7 @@ def _charts(runs: list[RunView]) -> list[str]:
 def _number(value: Any) -> str:
     if not isinstance(value, int | float):
         return "–"
-    return f"{value:,}" if isinstance(value, int) else f"{value:.4f}"
+    return f"{value:,}" if isinstance(value, int) else f"{value:z.4f}"
 
 
 def _duration(seconds: float | None) -> str:

@@ -53,7 +53,7 @@ class ProgressReport(TrainerCallback):
                 self.figures.append(f"{logs['tokens_per_second']:,.0f} tokens/s")
             log.log(logging.DEBUG if self.bar else logging.INFO, "%s  %s", place, self._status(state))
             self.on_step_end(args, state, control)
-        scores = [f"{name} {value:.4f}" for name, value in quality_scores(logs).items()]
+        scores = [f"{name} {value:z.4f}" for name, value in quality_scores(logs).items()]
         if scores:
             log.info("%s  %s", place, "  ".join(scores))
 

@@ -178,6 +178,22 @@ def test_a_querys_answer_is_shown_as_its_positive(tiny_bert, tmp_path):
     assert {(row["prompt"], row["reference"]) for row in worst} == {("red", "cat"), ("blue", "dog")}
 
 
+@pytest.mark.parametrize(
+    ("row", "settings", "expected"),
+    [
+        ({"positive": "Cat", "negatives": ["Dog"]}, [], {"Cat": "relevant", "Dog": "not relevant"}),
+        ({"positive": "Cat", "label": 1}, ["trainer.max_label=3"], {"Cat": "1"}),
+    ],
+)
+def test_a_reranked_pair_is_shown_as_its_query_and_its_passage(row, settings, expected, tiny_bert, tmp_path):
+    rows = [{"query": "Red?"} | row]
+    words = ["method=rerank", f"model.name={tiny_bert}", f"output_dir={tmp_path}", "args.max_steps=1", *settings]
+    worst = hftrain.evaluate(hftrain.train(words, train_data=rows).output_dir, eval_data=rows, base=False)["worst"]
+    assert {row["prompt"]: row["reference"] for row in worst} == {
+        f"Query: Red?\nPassage: {passage}": answer for passage, answer in expected.items()
+    }
+
+
 def test_long_answers_and_documents_contradict_nothing(tiny_llama, tmp_path):
     rows = [{"prompt": "red", "completion": f"{word} " * 20} for word in ("yes", "no")]
     files = [

@@ -66,6 +66,12 @@ def test_a_short_last_batch_counts_only_its_pairs(method, train, pairs, tmp_path
     assert np.mean([row["loss"] for row in scored["worst"]]) == pytest.approx(scored["eval_loss"], abs=1e-5)
 
 
+def test_rounding_does_not_rank_the_pairs_of_a_base_model(train, pairs):
+    run = train("dpo", "peft=lora", "args.max_steps=1")
+    base = hftrain.evaluate(run.output_dir, ["evaluation.max_new_tokens=1"], eval_data=pairs(25, 1))["base"]
+    assert base["eval_rewards/accuracies"] == 0
+
+
 def test_a_pairs_loss_is_the_models_own(train, pairs):
     run, rows = train("reward", "args.max_steps=1"), pairs(3, 1)
     model = transformers.AutoModelForSequenceClassification.from_pretrained(run.model_dir)
