@@ -88,7 +88,9 @@ class ContraClmTrainer(StepTrainer, KeepsRunningSums):
         return count_targets(examples)
 
     def split(self, examples: Sequence[Example]) -> list[list[Any]]:
-        items = [replace(item, index=index) for index, item in enumerate(to_items(examples))]
+        items = to_items(examples)
+        if self.model.training:  # There an index is a row of the table of vectors. In evaluation it names the example.
+            items = [replace(item, index=index) for index, item in enumerate(items)]
         shares = padded_groups([len(item.ids) for item in items], self.limits, self.args.world_size)
         return [[[items[index] for index in group] for group in share] for share in shares]
 

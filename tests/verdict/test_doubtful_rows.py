@@ -123,6 +123,19 @@ def test_every_task_notes_each_rows_loss(name, tmp_path):
     assert set(times) == {1} and loss.sum() / count.sum() == pytest.approx(run.metrics["loss"], rel=1e-3)
 
 
+def losses_by_line(run, rows, path):
+    words = [f"data.eval={tiny.write_jsonl(path, rows)}", "evaluation.samples=99", "evaluation.max_new_tokens=1"]
+    worst = hftrain.evaluate(run.output_dir, words, base=False)["worst"]
+    return [row["loss"] for row in sorted(worst, key=lambda row: row["index"])]
+
+
+@pytest.mark.parametrize("method", ["sft", "classify", "dpo", "reward", "mlm_u", "contraclm", "distill"])
+def test_a_held_out_rows_loss_moves_with_the_row(method, case, tmp_path):
+    run, rows = hftrain.train([*case(method), "args.max_steps=1"]), cases.rows(method, 9, seed=1)
+    forwards, backwards = (losses_by_line(run, rows[::way], tmp_path / f"{way}.jsonl") for way in (1, -1))
+    assert len(set(forwards)) > 4 and forwards == pytest.approx(backwards[::-1], rel=1e-4)
+
+
 PAIR = {"prompt": "red", "chosen": "yes", "rejected": "no"}
 CONFLICTS = {
     "classify": ({"text": "red one", "label": "colour"}, {"label": "animal"}),
