@@ -28,7 +28,7 @@ def course_of(run: FinishedRun) -> Course:
     if over_baseline and over_baseline.sign <= 0 and not (over_before and over_before.sign > 0 and _is_rising(run)):
         return "learnt nothing"
     if over_before and not over_before.sign:  # A good start on few rows leaves little room for a clear gain.
-        return "unknown" if run.loss_has_fallen and over_baseline else "learnt nothing"
+        return "unknown" if over_baseline and (run.loss_has_fallen or over_before.leans_up) else "learnt nothing"
     if _is_rising(run):
         return "still improving"
     return "levelled off" if _is_level(run) else "unknown"

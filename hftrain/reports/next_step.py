@@ -12,6 +12,8 @@ _SOME_STEPS, _FEW_STEPS = 20, 100
 
 def next_step(run: FinishedRun, course: Course) -> tuple[str, str]:
     """The first that applies."""
+    if course == "overfitted" and run.final_step != best_step(run):
+        return "Next, train for less long:", run.again(run.length(best_step(run) / run.last_step))
     return _mend_lengths(run) or _mend_training(run, course) or _mend_held_out(run) or _use_it(run)
 
 
@@ -44,8 +46,6 @@ def _mend_training(run: FinishedRun, course: Course) -> tuple[str, str] | None:
         return "Next, give it more steps:", run.again(run.length(_FEW_STEPS / run.last_step + 1))
     if has_failed and rate:
         return "Next, try a higher rate:", run.again(f"args.learning_rate={rate * 3:.2g}")
-    if course == "overfitted" and run.final_step != best_step(run):
-        return "Next, train for less long:", run.again(run.length(best_step(run) / run.last_step))
     if course == "still improving" or (cut and cut["count"] >= 0.2 * cut["of"]):
         return "Next, train on for as long again:", run.again(run.length(2), is_new=False)
     return None

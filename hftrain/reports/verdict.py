@@ -23,7 +23,7 @@ def verdict_of(run: FinishedRun) -> Verdict:
     standing, course = run.standing, course_of(run)
     unscored = "The final model has no held-out score" if run.has_held_out_rows else "No rows were held out"
     lines = standing.lines() if standing else [f"{unscored}, so nothing shows whether it is better."]
-    if run.is_unclear:
+    if run.is_unclear and course != "overfitted":
         lines.append("It looks better, but more held-out rows are needed to tell.")
     if standing and run.trained_on:
         some = "1 held-out example was" if run.trained_on == 1 else f"{run.trained_on:,} held-out examples were"

@@ -48,7 +48,8 @@ def rank_runs(folders: list[Path], metric: str | None = None) -> list[dict[str, 
         scored = [row for row in rows if isinstance(row.get(metric), int | float) and row["step"]]
         if metric.startswith("eval_"):
             scored = [row for row in scored if row["step"] > state.get("scores_since", 0)]
-        best = min(scored, key=lambda row: sign * row[metric], default={})
+        in_order = scored if config.get("evaluation.patience") else scored[::-1]  # Ties go as they do in the run.
+        best = min(in_order, key=lambda row: sign * row[metric], default={})
         status = state.get("status")
         entries.append(
             {

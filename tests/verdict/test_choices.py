@@ -9,6 +9,7 @@ from hftrain import choices
 from hftrain.build import plan_job
 from hftrain.config.compose import load_config
 from hftrain.runs.folder import read_metrics, read_state
+from hftrain.runs.listing import list_runs
 from tests import tiny
 from tests.runs.helpers import at, same_weights
 
@@ -138,6 +139,7 @@ def test_of_equal_scores_the_later_is_the_best(classify):
     result = classify("args.learning_rate=1e-9", "args.num_train_epochs=3")
     assert len({row["eval_accuracy"] for row in read_metrics(result.output_dir) if "eval_loss" in row}) == 1
     assert read_state(result.output_dir)["final_checkpoint"] == "checkpoint-18"
+    assert list_runs(result.output_dir)[0]["best_step"] == 18
     again = hftrain.train([str(result.output_dir / "config.yaml"), f"output_dir={result.output_dir}-again"])
     assert read_state(again.output_dir)["final_checkpoint"] == "checkpoint-18"
 

@@ -6,6 +6,7 @@ import shlex
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 
 import hftrain
@@ -20,6 +21,7 @@ from tests.methods import cases
 from tests.processes import ROOT
 from tests.runs.helpers import hook
 from tests.tasks.tasks import CASES, NAMES
+from tests.verdict.test_intervals import estimate
 
 FROM_NOTHING = ["model.new_head=random", "args.learning_rate=3e-3"]
 
@@ -107,10 +109,12 @@ def test_a_run_that_learns_its_rows_by_heart(keeps_best, tiny_llama, tmp_path):
         f"output_dir={tmp_path / 'run'}",
     ]
     words += ["args.max_steps=100", "args.eval_steps=20", "args.learning_rate=1e-2"]
-    run = hftrain.train([*words, *([] if keeps_best else ["args.load_best_model_at_end=false"])])
+    words += [] if keeps_best else ["args.load_best_model_at_end=false", "evaluation.max_new_tokens=2"]
+    run = hftrain.train(words)
     found = verdict(run)
     assert found.course == "overfitted" and ("That step's model is the result." in str(found)) == keeps_best
     if not keeps_best:
+        assert "cut off" in str(found) and "looks better" not in str(found)
         assert read_state(follow(found))["metrics"]["eval_loss"] < run.metrics["eval_loss"]
 
 
@@ -129,6 +133,17 @@ def test_a_perfect_score_with_few_rare_rows_is_not_called_nothing(classify, labe
     found = verdict(classify(*FROM_NOTHING, held_out=held_out))
     assert found.lines[0].startswith("Accuracy is 100.0%") and "more held-out rows are needed" in found.lines[2]
     assert found.course == "unknown" and "put 192 or more rows" in found.advice
+
+
+def test_a_gain_that_is_likely_but_unsure_is_not_called_nothing(classify):
+    run = classify("args.learning_rate=1e-9")
+    before, after = (estimate((np.arange(56) >= wrong) * 1.0, is_share=True) for wrong in (9, 5))
+    baseline = {"baseline": {"name": "guessing", "value": 0.3}}
+    scores = [before | baseline | {"step": 0}, after | baseline | {"step": read_state(run.output_dir)["step"]}]
+    tiny.write_jsonl(run.output_dir / "estimates.jsonl", scores)
+    tiny.write_jsonl(run.output_dir / "metrics.jsonl", [{"step": s["step"], "eval_x": s["value"]} for s in scores])
+    found = verdict(run)
+    assert "not clearly different from before training" in found.lines[1] and found.course == "unknown"
 
 
 def test_without_a_score_only_a_flat_loss_is_doubted(case, tmp_path):
