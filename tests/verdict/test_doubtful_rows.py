@@ -123,6 +123,16 @@ def test_every_task_notes_each_rows_loss(name, tmp_path):
     assert set(times) == {1} and loss.sum() / count.sum() == pytest.approx(run.metrics["loss"], rel=1e-3)
 
 
+@pytest.mark.parametrize("row", [{"text": "red cat one"}, {"prompt": "1", "completion": "red cat one"}])
+def test_the_page_has_the_line_of_a_worst_row(row, case, tmp_path):
+    run, held_out = hftrain.train([*case("sft"), "args.max_steps=1"]), tiny.write_jsonl(tmp_path / "one.jsonl", [row])
+    hftrain.evaluate(run.output_dir, [f"data.eval={held_out}"], base=False)
+    main(["report", str(run.output_dir)])
+    worst = (run.output_dir / "report.html").read_text().partition("<h2>Worst")[2]
+    assert f"{held_out}, line 1" in worst and "red cat one" in worst
+    assert ("<th>Prompt</th>" in worst) == ("prompt" in row)
+
+
 def losses_by_line(run, rows, path):
     words = [f"data.eval={tiny.write_jsonl(path, rows)}", "evaluation.samples=99", "evaluation.max_new_tokens=1"]
     worst = hftrain.evaluate(run.output_dir, words, base=False)["worst"]
