@@ -119,7 +119,9 @@ def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callab
         log.warning("%s, and this run has been trained with it. Replace that secret.", problem)
     config = config if version == len(history()) else validate(request.under(version, config))
     key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
-    if any(word.lstrip("+").startswith(f"method.{key}=") for word in overrides) and getattr(config.method, key):
+    typed = {word.lstrip("+").partition("=")[0] for word in overrides}
+    is_whole_config = "method.name" in typed  # As a dict, it has every key, and not only those that the user set.
+    if f"method.{key}" in typed and not is_whole_config and getattr(config.method, key):
         config.args.setdefault("learning_rate", getattr(config.method, key))  # Also if it equals the method's own.
     return config
 

@@ -70,6 +70,7 @@ def test_inspect_lora_stop_resume_export_card_and_hook(method, case, broken_and_
         ("rlt", "eval_reward", 1),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_it_improves_its_own_measure(method, measure, gain, case, tmp_path):
     words = [*case(method), "args.max_steps=15", "args.eval_on_start=true", "args.eval_steps=15"]
     words += ["model.new_head=random"]

@@ -70,6 +70,7 @@ def test_a_classifier_keeps_the_rows_and_their_order_from_a_run_a_checkpoint_or_
 @pytest.mark.parametrize(
     "head", [{}, {"num_labels": 1}, {"problem_type": "multi_label_classification"}, {"problem_type": "regression"}]
 )
+@pytest.mark.slow_after(2)
 def test_a_model_from_elsewhere_is_recognised_and_scored_as_its_pipeline_does(model_type, head, predict, tmp_path):
     auto_class = transformers.AutoModelForSequenceClassification
     model = tiny.save_model(tmp_path / "model", model_type, None, auto_class=auto_class, initializer_range=0.2, **head)

@@ -62,6 +62,7 @@ def test_a_merged_model_computes_what_the_adapter_does(lora_run, tiny_llama, tmp
     ],
     ids=str,
 )
+@pytest.mark.slow_after(2)
 def test_adapters_from_elsewhere_merge_into_tied_embeddings(tmp_path, options):
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=True)
     model = peft.get_peft_model(load(base), peft.LoraConfig(task_type="CAUSAL_LM", **options))

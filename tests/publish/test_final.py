@@ -120,6 +120,7 @@ def test_the_loading_hint_runs_from_anywhere(lora_run):
 
 @pytest.mark.parametrize("run", ["full_run", "lora_run"])
 @pytest.mark.parametrize("damage", ["missing", "nan", "empty", "truncated", "absent"])
+@pytest.mark.slow_after(2)
 def test_a_bad_checkpoint_leaves_the_earlier_export(run, damage, request):
     run = request.getfixturevalue(run)
     before = contents(run / "final")

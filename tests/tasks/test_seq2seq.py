@@ -76,6 +76,7 @@ def plain_step(model, folder, family, smoothing=0.0):
         ("bart", 0.1, ["peft=lora", "peft.target_modules=[q_proj,lm_head]", "peft.init_lora_weights=false"]),
     ],
 )
+@pytest.mark.slow_after(2)
 def test_the_loss_and_the_gradients_are_transformers_own(family, smoothing, more, words, saved, monkeypatch):
     monkeypatch.setattr("hftrain.packed.head._CPU_TILE", 50)
     monkeypatch.setattr("hftrain.packed.head.chunk_size", lambda *_: 3)
@@ -89,6 +90,7 @@ def test_the_loss_and_the_gradients_are_transformers_own(family, smoothing, more
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_after(2)
 def test_the_saved_model_has_every_weight_as_it_was_trained(family, words, tmp_path):
     trainer = cases.trainer_for(words(family, "args.weight_decay=0.1", "args.save_strategy=no"))
     trainer.train()
@@ -134,6 +136,7 @@ def test_the_memory_estimate_covers_both_stacks(family, lengths, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow_after(2)
 def test_the_engine_replies_as_generate_does(family):
     tokenizer = encoder_decoders.make_tokenizer(family)
     model = encoder_decoders.make_model(family, tokenizer).eval()

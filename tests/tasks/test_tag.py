@@ -132,6 +132,7 @@ def test_a_words_tag_is_on_its_first_piece(family, expected, tmp_path):
 @pytest.mark.filterwarnings("ignore:Tokenizer does not support real words")
 @pytest.mark.parametrize("aggregation", ["first", "simple"])
 @pytest.mark.parametrize("family", ["wordpiece", "roberta", "bytes", "sentencepiece"])
+@pytest.mark.slow_after(2)
 def test_predict_finds_what_pipeline_does(family, aggregation, tmp_path):
     base = save_tagger_base(tmp_path / "base", tokenizer_of(family))
     folder = save_tagger(base, tmp_path / "tagger", TagSet.of("ab", False).names, aggregation_strategy=aggregation)

@@ -147,6 +147,7 @@ def test_replies_are_those_of_generate(family, model_of):
 
 @every_family
 @pytest.mark.parametrize("tuning", ["frozen", "trained"])
+@pytest.mark.slow_after(2)
 def test_lora_reaches_the_tower_only_when_it_is_trained(family, tuning, words, model_of):
     settings = ["peft=lora", *ONE_STEP, f"model.vision_tuning={tuning}", "save_final_model=false"]
     run = hftrain.train([*words(family), *settings], train_data=vision_models.rows(4, 0)).output_dir

@@ -151,6 +151,7 @@ def test_one_epoch_is_evaluated_four_times_if_that_is_cheap(classify, labelled):
 
 
 @pytest.mark.parametrize(("method", "metric"), [("dpo", "eval_loss"), ("grpo", "eval_reward"), ("distill", "eval_kl")])
+@pytest.mark.slow_after(2)
 def test_each_method_keeps_its_best_by_its_own_measure(method, metric, case):
     run = hftrain.train(case(method)).output_dir
     scores = {row["step"]: row[metric] for row in read_metrics(run) if metric in row and row["step"]}
@@ -159,6 +160,7 @@ def test_each_method_keeps_its_best_by_its_own_measure(method, metric, case):
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
+@pytest.mark.slow_after(2)
 def test_scoring_the_untrained_model_changes_no_weight(method, case, tmp_path):
     words = [*case(method), "args.load_best_model_at_end=false", "model.config.attention_dropout=0.2"]
     scored = hftrain.train(words)

@@ -115,6 +115,7 @@ def test_a_file_that_goes_during_training_costs_only_the_list(flipped, classify,
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow_after(2)
 def test_every_task_notes_each_rows_loss(name, tmp_path):
     task = CASES[name]
     words = task.words(tmp_path, task.save_model(tmp_path / "model"))
@@ -140,6 +141,7 @@ def losses_by_line(run, rows, path):
 
 
 @pytest.mark.parametrize("method", ["sft", "classify", "dpo", "reward", "mlm_u", "contraclm", "distill"])
+@pytest.mark.slow_after(2)
 def test_a_held_out_rows_loss_moves_with_the_row(method, case, tmp_path):
     run, rows = hftrain.train([*case(method), "args.max_steps=1"]), cases.rows(method, 9, seed=1)
     forwards, backwards = (losses_by_line(run, rows[::way], tmp_path / f"{way}.jsonl") for way in (1, -1))
@@ -163,6 +165,7 @@ CONFLICTS = {
 
 
 @pytest.mark.parametrize("method", CONFLICTS)
+@pytest.mark.slow_after(2)
 def test_rows_that_contradict_each_other(method, tiny_llama, tiny_bert, tmp_path):
     row, change = CONFLICTS[method]
     field = next(iter(row))
@@ -178,7 +181,8 @@ def test_rows_that_contradict_each_other(method, tiny_llama, tiny_bert, tmp_path
     (group,) = review(run)["contradictions"]
     assert [each["place"] for each in group] == [f"{path}, line 2", f"{path}, line 5"]
     assert group[0]["reference"] != group[1]["reference"] or method == "tag"
-    assert group[0]["prompt"].startswith("red") and not any("user" in each["reference"] for each in group)
+    assert group[0]["prompt"].removeprefix("Query: ").startswith("red")
+    assert not any("user" in each["reference"] for each in group)
 
 
 def test_ratings_that_differ_a_little_contradict_nothing(tiny_bert, tmp_path):

@@ -270,6 +270,7 @@ def test_classes_and_their_confusions_are_those_of_the_served_model(classify, la
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow_after(2)
 def test_every_task_has_an_interval_around_its_logged_measure(name, tmp_path):
     task = CASES[name]
     held_out = tiny.write_jsonl(tmp_path / "many.jsonl", task.rows(40, 1))
@@ -284,6 +285,7 @@ def test_every_task_has_an_interval_around_its_logged_measure(name, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "reward", "mlm_u", "contraclm", "distill"])
+@pytest.mark.slow_after(2)
 def test_every_other_method_is_compared_with_its_start(method, case, tmp_path):
     held_out = tiny.write_jsonl(tmp_path / "many.jsonl", cases.rows(method, 24, seed=1))
     found = verdict(hftrain.train([*case(method), f"data.eval={held_out}", "save_final_model=false"]))
@@ -292,6 +294,7 @@ def test_every_other_method_is_compared_with_its_start(method, case, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["", "{", "[]", '{"step": 60}\n{"step"'])
+@pytest.mark.slow_after(2)
 def test_damaged_files_cost_only_their_lines(damage, classify):
     run = classify("args.max_steps=2").output_dir
     for name in (ESTIMATES, REVIEW):
