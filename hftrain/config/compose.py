@@ -120,7 +120,8 @@ def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callab
     config = config if version == len(history()) else validate(request.under(version, config))
     key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
     typed = {word.lstrip("+").partition("=")[0] for word in overrides}
-    is_whole_config = "method.name" in typed  # As a dict, it has every key, and not only those that the user set.
+    # A whole config that is given as a dict has every key, and not only those that the user set.
+    is_whole_config = typed >= {"method.full_learning_rate", "method.adapter_learning_rate", "method.model"}
     if f"method.{key}" in typed and not is_whole_config and getattr(config.method, key):
         config.args.setdefault("learning_rate", getattr(config.method, key))  # Also if it equals the method's own.
     return config

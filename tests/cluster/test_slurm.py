@@ -75,6 +75,7 @@ def queue(capsys, tmp_path, monkeypatch):
         subprocess.run(["scancel", "--quiet", job])
 
 
+@pytest.mark.slow
 def test_two_nodes_save_requeue_and_resume_from_the_snapshot(queue, basic, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "job_code.py").write_text(USERS_CODE)

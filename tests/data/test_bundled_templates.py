@@ -98,6 +98,7 @@ def trains_or_refuses(path, messages, tools, wanted, unwanted):
 
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl")
+@pytest.mark.slow
 def test_every_bundled_template():
     """One loop, so that each template is compiled once. With -s it prints the figures in docs/masks.md."""
     thoughts = chat("First?", "Alpha", "Second?", "Beta")

@@ -127,6 +127,7 @@ def check_template(prompts):
     return trains
 
 
+@pytest.mark.slow
 def test_a_perfect_reply_scores_1_and_a_wrong_one_0_under_every_template_that_trains_calls(paths):
     """With -s it prints the figure in docs/evaluation.md."""
     training = set()

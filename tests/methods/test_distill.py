@@ -187,6 +187,7 @@ def test_a_replaced_teacher_is_a_changed_setting(words, tmp_path):
         hftrain.train([*words, "args.max_steps=2"])
 
 
+@pytest.mark.slow
 def test_sampling_resumes_exactly_and_evaluate_agrees(words, broken_and_whole):
     settings = ["trainer.answers=student", "trainer.max_new_tokens=4", "peft=lora", "peft.lora_dropout=0.1"]
     resumed, whole = broken_and_whole([*words, *settings, "train_batch_size=3", "args.max_steps=4"])

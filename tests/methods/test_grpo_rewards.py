@@ -130,6 +130,7 @@ def test_a_run_that_cannot_learn_says_so_early(case, tmp_path, capsys):
     assert "and all were 0.5." in printed and "cut off at args.max_completion_length=1" in printed
 
 
+@pytest.mark.slow
 def test_the_report_has_each_reward_and_early_and_late_samples(case, broken_and_whole):
     resumed, whole = broken_and_whole([*case("grpo"), f"trainer.rewards.flat._target_={HERE}.constant"])
     samples = json.loads((resumed.output_dir / "samples.json").read_text())

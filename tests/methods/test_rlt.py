@@ -41,6 +41,7 @@ def test_the_reward_equals_a_plain_computation(case, sft_adapter, tiny_llama):
     assert trainer.own_reward(list(trainer.train_dataset)[:3], completions) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_three_recipes_end_to_end(case, tiny_llama, tmp_path):
     small = [word for word in case("rlt") if word.startswith(("data.train", "train_batch_size"))]
     small += [f"model.name={tiny_llama}", "data.max_length=400", "args.activation_checkpointing=false"]

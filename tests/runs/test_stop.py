@@ -115,6 +115,7 @@ def signal_the_launcher(engine, number, job, out):
     return checkpoints.newest_whole(out)
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_itself_ends_accelerate_without_a_traceback(job, out):
     done = processes.hftrain_cli(*job, f"output_dir={out}", "time_limit=0.001", engine="ddp", expect=143)
     assert "Traceback" not in done.stderr and "at step 1 of 6" in done.stderr, done.stderr
@@ -155,6 +156,7 @@ def test_orphans_save_and_one_process_takes_over(job, train, out, tmp_path):
     torch.testing.assert_close(ours, alone, rtol=0, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_zero3_saves_on_sigterm_and_only_its_weights_move_to_one_process(job, train, out, tmp_path):
     pytest.importorskip("deepspeed")
     checkpoint = signal_the_launcher("deepspeed_zero3", signal.SIGTERM, job, out)

@@ -236,6 +236,7 @@ def test_pages_play_the_clips(job, tmp_path):
         assert '<audio controls src="data:audio/mpeg;base64,' in page.read_text()
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named(job):
     script = "import sys; sys.modules['soxr'] = None; from hftrain.cli.main import main; main(sys.argv[1:])"
     done = subprocess.run([sys.executable, "-c", script, *job("transcribe")], capture_output=True, text=True)

@@ -113,6 +113,7 @@ def test_a_run_keeps_its_choices_when_the_rules_change(classify, monkeypatch):
     assert read_state(classify(name="new").output_dir)["step"] == 12
 
 
+@pytest.mark.slow
 def test_the_stored_config_and_the_first_command_continue_each_other(classify, tmp_path):
     with pytest.raises(hftrain.Interrupted):
         classify(*at(8, "SIGTERM"))
@@ -129,6 +130,7 @@ def test_a_plain_trainers_checkpoint_keeps_its_schedule(classify, tmp_path):
     assert state["step"] == 18 and "warmup_steps" not in state["chosen"]
 
 
+@pytest.mark.slow
 def test_a_longer_run_keeps_its_warm_up(classify):
     first = read_state(classify().output_dir)
     later = read_state(classify("args.num_train_epochs=20").output_dir)

@@ -81,6 +81,7 @@ def test_a_rows_loss_is_the_models_own(classify, labelled):
     assert loss / count == pytest.approx(expected, abs=1e-4) and set(times) == {2}
 
 
+@pytest.mark.slow
 def test_a_stopped_run_finds_the_same(flipped, classify):
     words, rows = ["args.num_train_epochs=6"], flipped[0]
     with pytest.raises(hftrain.Interrupted):
