@@ -118,13 +118,18 @@ def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callab
             )
         log.warning("%s, and this run has been trained with it. Replace that secret.", problem)
     config = config if version == len(history()) else validate(request.under(version, config))
-    key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
-    typed = {word.lstrip("+").partition("=")[0] for word in overrides}
-    # A whole config that is given as a dict has every key, and not only those that the user set.
-    is_whole_config = typed >= {"method.full_learning_rate", "method.adapter_learning_rate", "method.model"}
-    if f"method.{key}" in typed and not is_whole_config and getattr(config.method, key):
-        config.args.setdefault("learning_rate", getattr(config.method, key))  # Also if it equals the method's own.
+    _keep_a_given_rate(config, from_file, overrides)
     return config
+
+
+def _keep_a_given_rate(config: Config, from_file: dict[str, Any], overrides: Sequence[str]) -> None:
+    """A rate under `method` wins even if it equals the method's own. In a copy of a whole config, nobody chose it."""
+    key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
+    typed = {name.removeprefix("method.") for name in overridden_keys(overrides) if name.startswith("method.")}
+    for given in (typed, set(from_file.get("method") or ())):
+        is_whole_config = given >= {"full_learning_rate", "adapter_learning_rate", "model"}
+        if key in given and not is_whole_config and getattr(config.method, key):
+            config.args.setdefault("learning_rate", getattr(config.method, key))
 
 
 def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:

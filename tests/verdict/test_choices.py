@@ -7,7 +7,7 @@ import yaml
 import hftrain
 from hftrain import choices
 from hftrain.build import plan_job
-from hftrain.config.compose import load_config
+from hftrain.config.compose import load_config, to_yaml
 from hftrain.runs.folder import read_metrics, read_state
 from hftrain.runs.listing import list_runs
 from tests import tiny
@@ -153,7 +153,7 @@ def test_one_epoch_is_evaluated_four_times_if_that_is_cheap(classify, labelled):
 
 
 @pytest.mark.parametrize(("method", "metric"), [("dpo", "eval_loss"), ("grpo", "eval_reward"), ("distill", "eval_kl")])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_each_method_keeps_its_best_by_its_own_measure(method, metric, case):
     run = hftrain.train(case(method)).output_dir
     scores = {row["step"]: row[metric] for row in read_metrics(run) if metric in row and row["step"]}
@@ -162,7 +162,7 @@ def test_each_method_keeps_its_best_by_its_own_measure(method, metric, case):
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "grpo"])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_scoring_the_untrained_model_changes_no_weight(method, case, tmp_path):
     words = [*case(method), "args.load_best_model_at_end=false", "model.config.attention_dropout=0.2"]
     scored = hftrain.train(words)
@@ -173,3 +173,13 @@ def test_scoring_the_untrained_model_changes_no_weight(method, case, tmp_path):
 def test_a_typed_rate_wins_although_it_is_the_methods_own(classify):
     run = classify("method.full_learning_rate=5e-5", "args.max_steps=1")
     assert read_metrics(run.output_dir)[1]["learning_rate"] == 5e-5
+
+
+def test_a_rate_in_a_file_wins_too_unless_the_file_is_a_copy_of_the_whole_config(tmp_path):
+    words = ["model.name=a-model", "data.train=rows.csv"]
+    file = tmp_path / "run.yaml"
+    file.write_text("method: {name: classify, full_learning_rate: 5e-5}")
+    assert load_config([str(file), *words]).args["learning_rate"] == 5e-5
+    file.write_text(to_yaml(load_config(["method=classify", *words]).to_dict()))
+    assert "learning_rate" not in load_config([str(file)]).args
+    assert load_config([str(file), "method.full_learning_rate=5e-5"]).args["learning_rate"] == 5e-5
