@@ -20,6 +20,7 @@ os.environ.update(
     PATH=os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"],
 )
 os.environ.pop("HF_TOKEN", None)
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each of those processes would compile hftrain again.
 set_up_output()
 
 
@@ -41,8 +42,10 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.slow)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each run collects garbage, and need not search the imported libraries for it.
+def pytest_runtest_logstart():
+    """Each run collects garbage several times, and need not search what earlier tests have imported or cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -61,6 +61,7 @@ def test_each_devices_error_is_known():
 @pytest.mark.parametrize(
     ("method", "place"), [("sft", "pass"), ("sft", "optimizer"), ("sft", "evaluation"), ("dpo", "pass")]
 )
+@pytest.mark.slow_after(1)
 def test_what_cannot_be_recovered_names_a_remedy_and_keeps_the_checkpoint(method, place, tiny_llama, tmp_path, capsys):
     words = [*cases.overrides(method, tmp_path, tiny_llama, None), "args.save_steps=1", "save_final_model=false"]
     scarce = ["callbacks.a._target_=tests.test_out_of_memory.ScarceMemory", f"callbacks.a.place={place}"]

@@ -35,6 +35,7 @@ main(["export", "run", "merged"])
 
 
 @pytest.mark.parametrize("installed", [True, False], ids=["installed", "missing"])
+@pytest.mark.slow_after(1)
 def test_a_plain_run_neither_imports_nor_needs_the_heavy_packages(basic, tmp_path, monkeypatch, installed):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     missing = "" if installed else " ".join(name for name in HEAVY if "." not in name)

@@ -28,6 +28,7 @@ def masked_by_hand(tokenizer, row):
 @pytest.mark.parametrize(
     "how", ["packing.token_budget=32", "packing.enabled=false", "args.per_device_train_batch_size=1"]
 )
+@pytest.mark.slow_after(1)
 def test_a_run_ends_at_the_weights_of_plain_pytorch(how, basic, tiny_llama, tmp_path):
     result = hftrain.train([*basic, how, "data.shuffle=false", "args.max_steps=7", "args.logging_steps=1"])
     examples = [masked_by_hand(tiny.make_tokenizer(), row) for row in tiny.chat_rows(22)]
@@ -38,6 +39,7 @@ def test_a_run_ends_at_the_weights_of_plain_pytorch(how, basic, tiny_llama, tmp_
 
 
 @pytest.mark.parametrize("adapter", ["lora", "qlora"])
+@pytest.mark.slow_after(1)
 def test_an_adapter_learns_and_loads_with_plain_peft(adapter, basic, chats, tmp_path, capsys):
     model = tiny.save_model(tmp_path / "model", hidden_size=64, intermediate_size=128, initializer_range=0.1)
     options = [f"model.name={model}", f"peft={adapter}", "peft.r=4", f"data.eval={chats}", "args.eval_on_start=true"]
@@ -52,6 +54,7 @@ def test_an_adapter_learns_and_loads_with_plain_peft(adapter, basic, chats, tmp_
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_a_run_can_start_from_another_runs_adapter(adapter, basic, chats, tmp_path):
     first = hftrain.train([*basic, "peft=lora", f"data.eval={chats}"])
     options = [f"model.name={first.output_dir}", f"output_dir={tmp_path / 'next'}", f"peft={adapter}"]
@@ -107,6 +110,7 @@ def test_a_gpu_learns_on_the_fast_path(adapter, how, basic, chats, tmp_path, cap
 
 
 @pytest.mark.parametrize("trainer", ["hftrain.batching.trainer.StepTrainer", "transformers.Trainer"])
+@pytest.mark.slow_after(1)
 def test_the_example_with_a_plain_module_learns(trainer, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "examples/custom_model", tmp_path / "example"))
     result = hftrain.train(["waves.yaml", f"trainer._target_={trainer}", "args.label_names=[frequency]"])

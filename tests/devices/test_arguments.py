@@ -144,6 +144,7 @@ def test_a_cpu_is_told_whether_bf16_suits_it(feature, setting, tips, warnings, b
 
 
 @pytest.mark.parametrize("adapter", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_bf16_resumes_to_the_same_bits(adapter, basic, tmp_path):
     words = [*basic, f"peft={adapter}", "args.bf16=true", "args.use_cpu=true", "args.save_steps=2"]
     whole = hftrain.train(words)

@@ -70,6 +70,7 @@ def assert_stepped(result, model, loss):
         ("jsd", 2.0, 0.5, "packing.enabled=false"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_the_loss_and_the_gradients(kind, temperature, share, setting, words, tiny_llama, wider):
     options = [f"trainer.divergence={kind}", f"trainer.temperature={temperature}", f"trainer.label_weight={share}"]
     result = hftrain.train([*words, *ONE_STEP, *options, setting])
@@ -145,6 +146,7 @@ def test_a_missing_or_foreign_teacher_is_refused(words, tiny_bert, tmp_path):
 
 
 @pytest.mark.parametrize("setting", ["peft.init_lora_weights=pissa", "peft.bias=all"])
+@pytest.mark.slow_after(1)
 def test_an_adapter_that_changes_its_base_leaves_the_teacher_as_it_was(setting, words, tmp_path, capsys):
     base = families.save_family(tmp_path / "base", "qwen2")
     words = [*words, f"model.name={base}", f"trainer.teacher={base}", "peft=lora", setting, "args.learning_rate=1e-2"]

@@ -11,7 +11,7 @@ from tests.tasks.tasks import CASES
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
 @pytest.mark.parametrize("method", choices("method"))
-@pytest.mark.slow_after(4)
+@pytest.mark.slow_after(1)
 def test_the_scores_are_those_of_the_runs_last_and_first_evaluations(method, peft, case, tmp_path):
     if method in cases.METHODS:
         words = case(method)

@@ -31,7 +31,7 @@ def test_the_list_is_complete():
 
 
 @pytest.mark.parametrize("method", cases.METHODS)
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_inspect_lora_stop_resume_export_card_and_hook(method, case, broken_and_whole, capsys):
     words = [*case(method), "peft=lora", "hooks.note._target_=tests.methods.cases.note_result", "args.max_steps=6"]
     inspect.main([*words, "--json"])
@@ -70,7 +70,7 @@ def test_inspect_lora_stop_resume_export_card_and_hook(method, case, broken_and_
         ("rlt", "eval_reward", 1),
     ],
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_it_improves_its_own_measure(method, measure, gain, case, tmp_path):
     words = [*case(method), "args.max_steps=15", "args.eval_on_start=true", "args.eval_steps=15"]
     words += ["model.new_head=random"]
@@ -231,6 +231,7 @@ def test_a_moving_average_and_a_reference_model_under_zero3(case, tmp_path):
 
 
 @pytest.mark.parametrize("defined_in", ["cfgs", "file"])
+@pytest.mark.slow_after(1)
 def test_a_users_method_keeps_a_name_that_hftrain_has_taken_since(defined_in, case, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests" / "methods" / "released_method", tmp_path / "project"))
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -63,6 +63,7 @@ def test_damaged_reference_scores_are_computed_again(case, capsys):
 
 
 @pytest.mark.parametrize("change", ["nothing", "data", "beta"])
+@pytest.mark.slow_after(1)
 def test_dpo_never_chooses_the_best_across_old_and_new_scores(change, case, tmp_path):
     words = [*case("dpo"), "args.eval_steps=1", "args.load_best_model_at_end=true", "args.greater_is_better=true"]
     with pytest.raises(hftrain.Interrupted):

@@ -44,7 +44,7 @@ def fixed_completions(monkeypatch):
         "args.beta=0 args.steps_per_generation=2 args.per_device_train_batch_size=4 args.activation_checkpointing=true",
     ],
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_the_loss_and_the_gradients_are_trls(settings, case, fixed_completions, tmp_path, capsys):
     words = [*case("grpo"), *SGD, "data.system=what is the one of a red green blue cat dog bird", *settings.split()]
     fast = hftrain.train(words)
@@ -66,6 +66,7 @@ def test_rlt_gives_the_same_rewards_and_weights(case, fixed_completions, tmp_pat
 
 
 @pytest.mark.parametrize("beta", [0, 0.1])
+@pytest.mark.slow_after(1)
 def test_training_computes_a_prompt_once_and_skips_groups_with_no_advantage(
     beta, case, fixed_completions, monkeypatch, tmp_path
 ):

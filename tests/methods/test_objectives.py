@@ -26,6 +26,7 @@ def test_accuracy_and_macro_f1():
 
 
 @pytest.mark.parametrize("model", ["encoder", "decoder"])
+@pytest.mark.slow_after(1)
 def test_pipeline_names_the_labels_and_gives_the_evaluated_loss(model, case, tiny_llama, tmp_path):
     rows = [row | {"text_pair": "one two"[: 3 + 4 * (at % 2)]} for at, row in enumerate(cases.rows("classify", 12))]
     data = tiny.write_jsonl(tmp_path / "pairs.jsonl", rows)
@@ -61,6 +62,7 @@ def test_a_trained_head_keeps_its_labels_and_an_unknown_label_is_refused(case, t
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
 @pytest.mark.parametrize("method", ["classify", "reward"])
+@pytest.mark.slow_after(1)
 def test_a_head_on_an_sft_adapter_starts_from_the_sft_model(method, peft, case, sft_adapter):
     words = [*case(method), f"model.name={sft_adapter}", f"peft={peft}"]
     ids = torch.tensor([[5, 6, 7]])

@@ -17,7 +17,7 @@ from tests.methods.cases import token_log_probabilities, trainer_for
     ("family", "words"),
     [("llama4_text", ["peft=lora"]), ("llama4_text", []), ("llama", ["peft=lora", "model.new_tokens=[zzz]"])],
 )
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_they_train_on_the_models_own_probabilities(case, tmp_path, method, family, words):
     words = [*case(method), f"model.name={families.save_family(tmp_path / family, family)}", *words, "args.max_steps=1"]
     model, ids = trainer_for(words).model.eval(), [5, 6, 7, 319, 9]
@@ -35,6 +35,7 @@ def test_dpo_goes_on_from_an_adapter_with_added_tokens(case, tmp_path):
 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_a_table_of_experts_grows_with_the_vocabulary(case, tmp_path, peft):
     model = families.save_family(tmp_path / "model", "deepseek_v4")
     words = [*case("sft"), f"model.name={model}", f"peft={peft}", "model.new_tokens=[zzz]", "data.system=zzz"]

@@ -55,6 +55,7 @@ def plain_chances(folder):
 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_every_command_agrees_with_plain_transformers(peft, words, command, tmp_path, capsys):
     words = [*words, f"peft={peft}", "output_dir=run"]
     assert json.loads(command("inspect", *words, "--json").split("\n")[0])["label"] == 2
@@ -132,6 +133,7 @@ def test_a_released_path_is_the_module_that_moved(old, new):
 
 
 @pytest.mark.parametrize("model", ["tiny_bert", "tiny_llama"])
+@pytest.mark.slow_after(1)
 def test_the_task_in_the_architecture_page_runs_as_it_is_written(model, request, words):
     page = (ROOT / "docs" / "architecture.md").read_text()
     for language, path in (("yaml", "cfgs/method/stars.yaml"), ("python", "stars.py")):
@@ -153,6 +155,7 @@ class BlurbEncoder(SftEncoder):
 
 
 @pytest.mark.parametrize("template", [tiny.CHATML, None])
+@pytest.mark.slow_after(1)
 def test_a_task_that_generates_is_prompted_as_it_was_trained(template, tmp_path, command):
     rows = [{"prompt": "red", "blurb": "one two", "id": 1}, {"prompt": "cat", "blurb": "dog", "id": 2}]
     method = {"name": "blurb", "columns": {"prompt": {}, "blurb": {"answer": True}}, "encoder": BlurbEncoder}

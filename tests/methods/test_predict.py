@@ -100,6 +100,7 @@ def test_other_columns_neither_join_the_text_nor_are_overwritten(classifier, pre
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo", "kto", "grpo"])
+@pytest.mark.slow_after(1)
 def test_replies_equal_the_pipelines_with_or_without_answers(method, case, predict):
     run = hftrain.train([*case(method), "data.eval=null", "args.max_steps=2", "data.system=one two"])
     rows = cases.rows(method, 5, seed=2)

@@ -22,6 +22,7 @@ def answer_log_probability(model, prompt, answer):
 
 
 @pytest.mark.parametrize("settings", [[], ["args.activation_checkpointing=true", "peft=lora"]])
+@pytest.mark.slow_after(1)
 def test_packed_dpo_equals_trl_on_padded_batches(settings, case, sft_adapter, tiny_llama):
     found = []
     for enabled in (True, False):

@@ -156,6 +156,7 @@ def test_prequantised_weights_cannot_be_tuned_in_full(prequantised, chats, tmp_p
 
 @pytest.mark.parametrize(("start", "adapter"), [("base", "qlora"), ("prequantised", "lora")])
 @pytest.mark.parametrize("new", ["head", "tokens"])
+@pytest.mark.slow_after(1)
 def test_a_new_head_or_new_tokens_on_4_bits_reload_as_they_were_trained(start, adapter, new, chats, tmp_path, request):
     data, setting = chats, "model.new_tokens=['<tool>']"
     if new == "head":

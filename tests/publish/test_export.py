@@ -123,6 +123,7 @@ def test_gguf_hands_the_merged_model_to_the_converter(lora_run, tmp_path, capsys
 
 
 @pytest.mark.parametrize("adapter", ["lora", "none"])
+@pytest.mark.slow_after(1)
 def test_gemmas_converter_gets_the_original_tokenizer_model_and_the_added_tokens(adapter, basic, tmp_path, capsys):
     base = tiny.save_model(tmp_path / "gemma", "gemma3_text", head_dim=8)
     (base / "tokenizer.model").write_bytes(b"pieces")

@@ -167,6 +167,7 @@ def test_averaged_weights_are_the_ones_exported(full_run):
 
 
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow_after(1)
 def test_an_adapter_with_a_new_stop_token_stops_in_the_cards_snippet(tmp_path, tied, capsys):
     base = tiny.save_model(tmp_path / "base", tie_word_embeddings=tied, initializer_range=0.3)
     (tmp_path / "template.jinja").write_text(tiny.CHATML.replace("<|im_end|>", "<|done|>"))

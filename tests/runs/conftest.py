@@ -1,5 +1,3 @@
-import gc
-
 import pytest
 
 import hftrain.run
@@ -9,7 +7,6 @@ from tests import tiny
 @pytest.fixture(scope="session")
 def job(tmp_path_factory):
     """Overrides for two epochs of three steps, with dropout, several passes a step, and evaluation."""
-    gc.freeze()  # Each run collects garbage, and most of that time goes on the libraries' own objects.
     inputs = tmp_path_factory.mktemp("inputs")
     return [
         f"model.name={tiny.save_model(inputs / 'model', attention_dropout=0.2)}",

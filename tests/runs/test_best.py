@@ -44,6 +44,7 @@ def test_the_search_goes_on_when_only_the_files_name_or_the_rate_changes(train, 
 
 
 @pytest.mark.parametrize(("first", "second", "last_step"), [(0, 0, 3), (0, 1, 5), (1, 0, 5)])
+@pytest.mark.slow_after(1)
 def test_patience_counts_from_the_change(train, interrupt, held_out, first, second, last_step):
     words = ["evaluation.patience=2", "args.eval_steps=1", "args.learning_rate=0"]
     interrupt(2, *words, held_out[first])
@@ -76,6 +77,7 @@ def test_format_1s_held_out_data_is_judged_by_its_files(tmp_path, monkeypatch, n
 
 
 @pytest.mark.parametrize(("seed", "best"), [(1, "checkpoint-1"), (2, "checkpoint-4")])
+@pytest.mark.slow_after(1)
 def test_a_checkpoint_without_a_digest_is_scored_again(train, interrupt, out, unbroken, tmp_path, seed, best):
     words = [*SCORES, f"data.eval={tiny.write_jsonl(tmp_path / 'eval.jsonl', tiny.chat_rows(3, seed=1))}"]
     interrupt(2, *words)

@@ -28,7 +28,7 @@ CORRECTED = {
 
 @pytest.mark.parametrize("streaming", [False, True])
 @pytest.mark.parametrize("name", CORRECTED)
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_the_message_names_the_change_and_settings_that_continue_exactly(name, streaming, train, out, tmp_path):
     row, as_released, change = CORRECTED[name]
     path = tiny.write_jsonl(tmp_path / "rows.jsonl", [row, *tiny.chat_rows(5)])

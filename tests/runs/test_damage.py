@@ -61,6 +61,7 @@ def test_each_damaged_checkpoint_is_kept_and_the_one_before_is_used(train, inter
 
 
 @pytest.mark.parametrize(("name", "number"), [("optimizer.pt", errno.EIO), ("complete.json", errno.EACCES)])
+@pytest.mark.slow_after(1)
 def test_an_unreadable_checkpoint_is_set_aside(train, interrupt, out, unbroken, monkeypatch, name, number):
     interrupt(3, "args.save_steps=2")
     real_open = Path.open
@@ -111,6 +112,7 @@ def test_a_save_reads_no_earlier_checkpoint(train, monkeypatch):
 
 
 @pytest.mark.parametrize("stopped", [False, True])
+@pytest.mark.slow_after(1)
 def test_the_next_best_replaces_a_damaged_best(train, interrupt, out, stopped):
     words = [*scored([1, 2, 9, 5, 3, 4]), "args.save_steps=1"]
     if stopped:

@@ -26,6 +26,7 @@ def messages(capsys):
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs the device on which every write finds no room")
 @pytest.mark.parametrize("name", [".run.json.partial", ".config.yaml.partial", ".metrics.jsonl.partial", "train.log"])
+@pytest.mark.slow_after(1)
 def test_each_of_the_runs_own_files(job, interrupt, out, unbroken, capsys, name):
     interrupt(2)
     (out / name).unlink(missing_ok=True)
@@ -41,6 +42,7 @@ def test_each_of_the_runs_own_files(job, interrupt, out, unbroken, capsys, name)
 
 
 @pytest.mark.parametrize("largest", [100_000, 200_000], ids=["safetensors", "torch.save"])
+@pytest.mark.slow_after(1)
 def test_a_save_that_finds_no_room(job, interrupt, out, unbroken, capsys, largest):
     interrupt(2)
     capsys.readouterr()

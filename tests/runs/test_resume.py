@@ -33,6 +33,7 @@ def test_a_stop_at_every_step_changes_nothing(train, interrupt, out, unbroken):
 
 
 @pytest.mark.parametrize("kind", ["peft=lora peft.lora_dropout=0.2", "data.streaming=true args.max_steps=6"])
+@pytest.mark.slow_after(1)
 def test_adapters_and_streams_resume_exactly(train, interrupt, out, tmp_path, kind):
     train(*kind.split(), f"output_dir={tmp_path}/reference")
     interrupt(2, *kind.split())
@@ -203,6 +204,7 @@ def test_a_resume_from_without_a_checkpoint_is_an_error(train, tmp_path, unbroke
 
 
 @pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.slow_after(1)
 def test_a_plain_trainers_checkpoint_continues(job, train, out, tmp_path, in_place):
     old = out if in_place else tmp_path / "old"
     model = AutoModelForCausalLM.from_pretrained(load_config(job).model.name)

@@ -25,6 +25,7 @@ def with_old_names(folder):
 
 
 @pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_neox", "bert"])
+@pytest.mark.slow_after(1)
 def test_full_tuning_resumes_exactly(family, tmp_path, broken_and_whole):  # noqa: F811
     is_bert, folder = family == "bert", tmp_path / "model"
     model = with_old_names(folder) if is_bert else tiny.save_model(folder, family, **EXPERTS)

@@ -52,7 +52,7 @@ def predictions(model, rows):
 
 
 @every_task
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(1)
 def test_it_learns_and_what_was_trained_is_what_is_served(name, job, hub):
     case, longer = CASES[name], ["args.max_steps=24", "args.eval_on_start=true", "args.eval_steps=24"]
     result = hftrain.train([*job(name), *longer, "model.new_head=random", *case.learning, f"hub.repo={name}"])
@@ -99,7 +99,7 @@ def test_an_adapter_resumes_exactly_and_works_in_every_command(name, job, broken
 
 
 @every_task
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_the_split_into_passes_changes_nothing(name, job, tmp_path):
     words = [*job(name), *SGD]
     plain = hftrain.train([*words, "packing.enabled=false", "packing.token_budget=4096"])

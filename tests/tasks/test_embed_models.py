@@ -48,6 +48,7 @@ def train(model, folder, *more):
         {"default_prompt_name": "other", "lower_case": True},
     ],
 )
+@pytest.mark.slow_after(1)
 def test_every_setting_of_the_base_is_used_and_written_back(options, tmp_path):
     base = save_embedder(tmp_path, **{key: value for key, value in options.items() if key != "lower_case"})
     edit_json(base / "sentence_bert_config.json", do_lower_case=options.get("lower_case", False))
@@ -59,6 +60,7 @@ def test_every_setting_of_the_base_is_used_and_written_back(options, tmp_path):
 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_dense_layers_are_trained_and_training_goes_on_from_a_run_or_a_checkpoint(peft, tmp_path):
     base = save_embedder(tmp_path)
     before = load_file(base / "2_Dense/model.safetensors")
@@ -82,6 +84,7 @@ def test_dense_layers_are_trained_and_training_goes_on_from_a_run_or_a_checkpoin
 @pytest.mark.parametrize(
     ("family", "pooling"), [("bert", "mean_tokens"), ("llama", "lasttoken"), ("t5", "mean_tokens")]
 )
+@pytest.mark.slow_after(1)
 def test_a_plain_model_gets_the_stated_default(family, pooling, tmp_path):
     base = tmp_path / "base"
     if family == "t5":

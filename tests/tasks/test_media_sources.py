@@ -69,6 +69,7 @@ def test_a_picture_may_show_a_licence(classes):
     ("name", "message"),
     [("red/gone.png", "does not exist"), (b"red/caf\xe9.png", "not UTF-8"), (b"r\xe9d/1.png", "not UTF-8")],
 )
+@pytest.mark.slow_after(1)
 def test_a_broken_link_or_an_undecodable_name_is_a_bad_row(classes, job, name, message):
     (path := classes / os.fsdecode(name)).parent.mkdir(exist_ok=True)
     path.symlink_to(classes / ("blue/2.png" if isinstance(name, bytes) else "nothing"))

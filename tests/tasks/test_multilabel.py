@@ -83,6 +83,7 @@ def test_a_new_head_starts_at_the_labels_rates(family, peft, job, skewed, tmp_pa
 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_training_goes_on_from_a_trained_head(peft, job, skewed):
     result = hftrain.train([*job("multilabel"), f"peft={peft}", "trainer.threshold=0.001"])
     trainer = trainer_for([*job("multilabel"), skewed, f"peft={peft}", f"model.name={result.output_dir}"])

@@ -270,6 +270,7 @@ def test_loss_and_gradient_equal_the_models_own_on_any_split(family, words, tmp_
     [["peft=lora", "args.activation_checkpointing=true"], ["peft=qlora"], ["model.dtype=bfloat16"], ["args.bf16=true"]],
     ids=" ".join,
 )
+@pytest.mark.slow_after(1)
 def test_leaner_ways_train_and_predict(more, job):
     result = hftrain.train([*job("classify_image"), *more, "args.max_steps=12"])
     rows = pictures.rows(3, 5)

@@ -12,6 +12,7 @@ pytest.importorskip("bitsandbytes")
 
 
 @pytest.mark.parametrize("family", heads.FAMILIES)
+@pytest.mark.slow_after(1)
 def test_it_trains_and_scores_as_it_was_trained(family, tmp_path):
     words = CASE.words(tmp_path, heads.save_family(tmp_path / "model", family))
     result = hftrain.train([*words, "peft=qlora", "args.max_steps=2"])

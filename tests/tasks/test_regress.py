@@ -93,6 +93,7 @@ def test_scores_in_the_thousands_train_as_scores_near_one(job, tmp_path):
         *[("llama", []), ("llama", ["peft=lora"])],
     ],
 )
+@pytest.mark.slow_after(1)
 def test_every_head_is_exported_in_the_labels_units(family, more, tmp_path):
     result = hftrain.train([*CASE.words(tmp_path, heads.save_family(tmp_path / "model", family)), *more, LAST])
     held_out = rows(8, 1)
@@ -118,6 +119,7 @@ def test_an_export_of_an_export_is_not_scaled_twice_and_needs_no_run(runs, tmp_p
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
 @pytest.mark.parametrize("source", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_training_goes_on_from_the_same_predictions(source, peft, runs, job, tmp_path):
     others = [row | {"price": 2 * row["price"], "share": row["share"] + 0.01} for row in rows(9, 3)]
     words = [*job("regress"), *with_rows(tmp_path / "more.jsonl", others), f"peft={peft}"]

@@ -123,6 +123,7 @@ def test_a_pass_is_bounded_by_the_longest_of_each_side(words):
 
 @pytest.mark.parametrize("family", ["flan-t5", "bart"])
 @pytest.mark.parametrize("lengths", [(200, 24), (24, 200)])
+@pytest.mark.slow_after(1)
 def test_the_memory_estimate_covers_both_stacks(family, lengths, tmp_path):
     sizes = {"d_kv": 32, "d_ff": 384, "num_layers": 3, "num_decoder_layers": 6, "dropout_rate": 0.1}
     if family == "bart":
@@ -179,6 +180,7 @@ def test_plain_generate_on_the_saved_model_gives_the_prediction(family, peft, wo
 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_the_remedy_for_missing_characters_works(peft, words, saved, tmp_path):
     family = "flan-t5"
     rows = [{"source": "red {", "target": "{ yes\n no}"}, {"source": "cat", "target": "< one"}]

@@ -114,6 +114,7 @@ def test_whispers_loss_and_gradient_equal_its_own(job, model_for):
         ("data2vec-audio", "layer"),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_ctc_loss_and_gradient_equal_those_of_each_clip_alone(job, tmp_path, family, norm):
     """A model with group norms would hear the padding."""
     folder = speech.save_ctc(tmp_path / "model", family, feat_extract_norm=norm, ctc_loss_reduction="sum")

@@ -87,7 +87,7 @@ def assert_same_step(words, base, chats, *more):
     ("seed", "setting"),
     [(0, "packing.token_budget=4096"), (1, "packing.token_budget=24"), (2, "packing.enabled=false")],
 )
-@pytest.mark.slow_after(3)
+@pytest.mark.slow_after(1)
 def test_the_loss_and_the_gradients_are_those_of_transformers(family, seed, setting, words, model_of, capsys):
     assert_same_step(words(family), model_of(family), random_chats(seed), setting, "model.vision_tuning=trained")
     way = "a pass of its own" if seed == 2 else "rows are padded" if family == "gemma3" else "tokens are computed once"
@@ -96,6 +96,7 @@ def test_the_loss_and_the_gradients_are_those_of_transformers(family, seed, sett
 
 @pytest.mark.parametrize("family", ["qwen2_vl", "gemma3"])
 @pytest.mark.parametrize("tuning", ["frozen", "trained"])
+@pytest.mark.slow_after(1)
 def test_activation_checkpointing_changes_nothing_and_the_tower_stays_frozen(family, tuning, words, model_of):
     settings = ["args.activation_checkpointing=true", "packing.token_budget=32", f"model.vision_tuning={tuning}"]
     assert_same_step(words(family), model_of(family), random_chats(3), *settings)
@@ -110,6 +111,7 @@ def test_a_model_that_takes_pictures_in_another_way_gets_its_own_pass(words, mod
 
 @pytest.mark.parametrize("family", ["llava", "gemma3"])
 @pytest.mark.parametrize("budget", [24, 4096])
+@pytest.mark.slow_after(1)
 def test_a_picture_is_encoded_once_and_computed_once(family, budget, words):
     shown, pixels, tokens = pictures.rows(3, 0), [], []
     rows = [row | {"prompt": question} for question in vision_models.QUESTIONS for row in shown]
@@ -187,6 +189,7 @@ def test_a_stream_of_text_needs_no_processor_and_a_later_picture_finds_it(words,
 
 
 @pytest.mark.parametrize("tuning", ["peft=lora", "peft=none"])
+@pytest.mark.slow_after(1)
 def test_an_adapter_goes_through_a_method_for_text_and_back_to_pictures(tuning, words, tmp_path):
     """Qwen3.5's causal class has no tower, and other names for its layers."""
     rows, short = vision_models.rows(4, 0), [*SGD, "args.max_steps=1", "train_batch_size=4"]

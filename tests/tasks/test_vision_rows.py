@@ -115,6 +115,7 @@ def test_pictures_keep_their_order_and_their_place_and_text_mixes_with_them(exam
 
 
 @pytest.mark.parametrize("column", ["caption", "text", "label"])
+@pytest.mark.slow_after(1)
 def test_a_picture_with_no_prompt_is_answered_with_its_caption(column, examples):
     assert examples([{"image": "red.png", column: "red"}]) == examples([chat({"type": "image", "image": "red.png"})])
     assert examples([{"image": "red.png", column: "red"}], "data.columns.prompt=<image>what is") == examples([ROW])

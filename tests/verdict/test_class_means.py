@@ -55,6 +55,7 @@ def test_a_class_with_one_example_or_none_gives_finite_weights():
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
 @pytest.mark.parametrize("family", ["encoder", "decoder"])
+@pytest.mark.slow_after(1)
 def test_it_classifies_before_the_first_step_and_is_what_is_saved(family, peft, classify, labelled, tiny_llama):
     words = [*ONE_STEP, f"peft={peft}", *([f"model.name={tiny_llama}"] if family == "decoder" else [])]
     run = classify(*words)
@@ -65,6 +66,7 @@ def test_it_classifies_before_the_first_step_and_is_what_is_saved(family, peft, 
 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_a_trained_head_is_left_alone(peft, classify):
     trained = classify("args.max_steps=3", "args.learning_rate=1e-2", "model.new_head=random", f"peft={peft}")
     again = classify(*ONE_STEP, f"model.name={trained.model_dir}", f"peft={peft}", name="again")
@@ -73,6 +75,7 @@ def test_a_trained_head_is_left_alone(peft, classify):
 
 
 @pytest.mark.parametrize("peft", ["none", "lora"])
+@pytest.mark.slow_after(1)
 def test_a_chat_models_adapter_brings_no_head(peft, classify, sft_adapter):
     run = classify(*ONE_STEP, f"model.name={sft_adapter}", f"peft={peft}")
     assert first(run) > 0.85 and hftrain.evaluate(run.output_dir, base=False)["eval_accuracy"] == first(run)

@@ -126,6 +126,7 @@ def test_every_task_notes_each_rows_loss(name, tmp_path):
 
 
 @pytest.mark.parametrize("row", [{"text": "red cat one"}, {"prompt": "1", "completion": "red cat one"}])
+@pytest.mark.slow_after(1)
 def test_the_page_has_the_line_of_a_worst_row(row, case, tmp_path):
     run, held_out = hftrain.train([*case("sft"), "args.max_steps=1"]), tiny.write_jsonl(tmp_path / "one.jsonl", [row])
     hftrain.evaluate(run.output_dir, [f"data.eval={held_out}"], base=False)
@@ -142,7 +143,7 @@ def losses_by_line(run, rows, path):
 
 
 @pytest.mark.parametrize("method", ["sft", "classify", "dpo", "reward", "mlm_u", "contraclm", "distill"])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_a_held_out_rows_loss_moves_with_the_row(method, case, tmp_path):
     run, rows = hftrain.train([*case(method), "args.max_steps=1"]), cases.rows(method, 9, seed=1)
     forwards, backwards = (losses_by_line(run, rows[::way], tmp_path / f"{way}.jsonl") for way in (1, -1))
@@ -213,6 +214,7 @@ def test_a_querys_answer_is_shown_as_its_positive(tiny_bert, tmp_path):
         ({"positive": "Cat", "label": 1}, ["trainer.max_label=3"], {"Cat": "1"}),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_a_reranked_pair_is_shown_as_its_query_and_its_passage(row, settings, expected, tiny_bert, tmp_path):
     rows = [{"query": "Red?"} | row]
     words = ["method=rerank", f"model.name={tiny_bert}", f"output_dir={tmp_path}", "args.max_steps=1", *settings]

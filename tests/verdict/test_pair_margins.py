@@ -46,6 +46,7 @@ def train(pairs, tiny_llama, tmp_path):
 
 
 @pytest.mark.parametrize("method", SHARE)
+@pytest.mark.slow_after(1)
 def test_swapped_pairs_are_found_also_after_a_stop(method, train):
     with pytest.raises(hftrain.Interrupted):
         train(method, *at(9, "SIGTERM"))
@@ -56,6 +57,7 @@ def test_swapped_pairs_are_found_also_after_a_stop(method, train):
 
 
 @pytest.mark.parametrize("method", SHARE)
+@pytest.mark.slow_after(1)
 def test_a_short_last_batch_counts_only_its_pairs(method, train, pairs, tmp_path):
     *right, last = pairs(25, 1)
     held_out = tiny.write_jsonl(tmp_path / "eval.jsonl", [*right, last | SWAPPED])

@@ -98,6 +98,7 @@ def test_a_run_that_ends_too_soon_is_continued(tiny_llama, tmp_path):
 
 
 @pytest.mark.parametrize("keeps_best", [True, False])
+@pytest.mark.slow_after(1)
 def test_a_run_that_learns_its_rows_by_heart(keeps_best, tiny_llama, tmp_path):
     rng = random.Random(0)
     rows = [{"prompt": str(n), "completion": " ".join(rng.choices(tiny.WORDS[:9], k=6))} for n in range(46)]
@@ -119,6 +120,7 @@ def test_a_run_that_learns_its_rows_by_heart(keeps_best, tiny_llama, tmp_path):
 
 
 @pytest.mark.parametrize("held_out", [0, 9])
+@pytest.mark.slow_after(1)
 def test_with_too_few_held_out_rows_it_does_not_judge(held_out, classify, labelled):
     found = verdict(classify("args.max_steps=12", *FROM_NOTHING, train=labelled(120), held_out=labelled(held_out, 1)))
     assert found.course == "unknown" and ("too few to tell" if held_out else "No rows were held out") in found.lines[0]
@@ -285,7 +287,7 @@ def test_every_task_has_an_interval_around_its_logged_measure(name, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto", "reward", "mlm_u", "contraclm", "distill"])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_every_other_method_is_compared_with_its_start(method, case, tmp_path):
     held_out = tiny.write_jsonl(tmp_path / "many.jsonl", cases.rows(method, 24, seed=1))
     found = verdict(hftrain.train([*case(method), f"data.eval={held_out}", "save_final_model=false"]))
@@ -294,7 +296,7 @@ def test_every_other_method_is_compared_with_its_start(method, case, tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["", "{", "[]", '{"step": 60}\n{"step"'])
-@pytest.mark.slow_after(2)
+@pytest.mark.slow_after(1)
 def test_damaged_files_cost_only_their_lines(damage, classify):
     run = classify("args.max_steps=2").output_dir
     for name in (ESTIMATES, REVIEW):
