@@ -35,10 +35,9 @@ class Choices:
     def for_model(self, model_config: Any) -> None:
         """Before the arguments are built, because DeepSpeed copies the rate from them."""
         config, point = self.config, traits_of(trainer_class(self.config.trainer)).starting_point
-        key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
-        fixed = self.usual_rate = getattr(config.method, key) or adapter_learning_rate(model_config)
+        fixed = self.usual_rate = getattr(config.method, config.rate_key) or adapter_learning_rate(model_config)
         why = None
-        if point and point.rate and model_config and _is_untouched(config, key):
+        if point and point.rate and model_config and _has_the_methods_rate(config):
             is_full = config.peft.name == "none"
             self.usual_rate, why = _full_rate(point.rate, model_config) if is_full else _adapter_rate(model_config)
         if self._saved is not None:
@@ -123,9 +122,9 @@ def total_steps(args: Any, train: Any, batch_size: int) -> int:
     return math.ceil(args.num_train_epochs * (int(per_epoch) if drops_last else math.ceil(per_epoch)))
 
 
-def _is_untouched(config: Config, key: str) -> bool:
+def _has_the_methods_rate(config: Config) -> bool:
     """A rate that the user wrote under `method`, or in a method's file of their own, is theirs."""
-    name = config.method.name
+    name, key = config.method.name, config.rate_key
     is_ours = (CONFIG_DIR / "method" / f"{name}.yaml").is_file() and not own_file_wins("method", name)
     return is_ours and getattr(MethodConfig(**method_file(name)["method"]), key) == getattr(config.method, key)
 

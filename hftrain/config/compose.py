@@ -124,12 +124,12 @@ def from_composed(composed: DictConfig, overrides: Sequence[str], folder: Callab
 
 def _keep_a_given_rate(config: Config, from_file: dict[str, Any], overrides: Sequence[str]) -> None:
     """A rate under `method` wins even if it equals the method's own. In a copy of a whole config, nobody chose it."""
-    key = "full_learning_rate" if config.peft.name == "none" else "adapter_learning_rate"
+    rate = getattr(config.method, config.rate_key)
     typed = {name.removeprefix("method.") for name in overridden_keys(overrides) if name.startswith("method.")}
     for given in (typed, set(from_file.get("method") or ())):
         is_whole_config = given >= {"full_learning_rate", "adapter_learning_rate", "model"}
-        if key in given and not is_whole_config and getattr(config.method, key):
-            config.args.setdefault("learning_rate", getattr(config.method, key))
+        if rate and config.rate_key in given and not is_whole_config:
+            config.args.setdefault("learning_rate", rate)
 
 
 def hydra_overrides(argv: Sequence[str], sweep: bool = False) -> list[str]:

@@ -144,6 +144,11 @@ class Config(Section):
     debug: bool = False
     """Train a few steps with anomaly detection and a profile, in `output_dir/debug`."""
 
+    @property
+    def rate_key(self) -> str:
+        """Which of the method's two rates applies to this run."""
+        return "full_learning_rate" if self.peft.name == "none" else "adapter_learning_rate"
+
     def to_dict(self) -> dict[str, Any]:
         """The config as plain data, with the keys that users type."""
         return self.model_dump(mode="json", by_alias=True)

@@ -54,8 +54,7 @@ def validate(values: dict[str, Any]) -> Config:
             raise UserError(f"args.{name} is not supported; {REPLACED_ARGS[name]}.")
         if name.endswith("_strategy") and value is False:  # YAML reads an unquoted `no` as false.
             config.args[name] = "no"
-    method = config.method
-    default_rate = method.full_learning_rate if config.peft.name == "none" else method.adapter_learning_rate
+    default_rate = getattr(config.method, config.rate_key)
     if default_rate and not config.auto_settings:  # Otherwise it follows from the model, once that is known.
         config.args.setdefault("learning_rate", default_rate)
     return config
